@@ -1,0 +1,5 @@
+import sys
+
+from aclmpi.cli import main
+
+sys.exit(main())

@@ -1,0 +1,71 @@
+"""The features that clients summarise: of raw inputs, of a warmed-up model, or pretrained."""
+
+import copy
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from aclmpi.algorithms.plan import by_size
+from aclmpi.config import ModelConfig
+from aclmpi.data.encoding import Encoding
+from aclmpi.errors import InputError
+from aclmpi.models import representation
+from aclmpi.models.outside import torchvision_model
+from aclmpi.training.bench import Bench
+from aclmpi.training.cohort import state_of
+from aclmpi.training.evaluation import in_batches
+from aclmpi.training.wave import Job, Wave
+
+PRETRAINED = ModelConfig(name="resnet18", pretrained="hf:timm/resnet18.a1_in1k")
+PRETRAINED_SIDE = 64
+MAX_RAW_SIDE = 32
+WARM_UP_SHARE = 5
+
+
+def warm_up(bench: Bench) -> nn.Module:
+    """Collective: the centralized model, trained for a fifth of the steps."""
+    groups, train = np.zeros(len(bench.federation.names), np.int64), bench.config.train
+    steps = max(1, train.steps // WARM_UP_SHARE)
+    job = Job("warm-up", groups, by_size(groups, bench.federation.sizes), steps, train.lr, True)
+    wave = Wave(bench, job, [0])
+    for step in range(steps):
+        wave.step(step)
+    wave.check(steps)
+    # Where one rank holds every client, the others have no copy yet.
+    holder = int(bench.federation.owners[0])
+    state = state_of(wave.cohort.models[0]) if bench.world.rank == holder else {}
+    model = copy.deepcopy(bench.model)
+    model.load_state_dict(bench.world.broadcast(state, holder))
+    return model
+
+
+def pretrained_network(encoding: Encoding) -> nn.Module:
+    shape = encoding.input_shape
+    if len(shape) != 3 or shape[0] not in (1, 3):
+        raise InputError("plan.features: pretrained needs grey or colour images. Use random.")
+    network = torchvision_model(PRETRAINED, shape, None, True, [])
+    if min(shape[1:]) >= PRETRAINED_SIDE:
+        return network
+    return nn.Sequential(nn.Upsample(PRETRAINED_SIDE, mode="bilinear"), network)
+
+
+def describe(
+    network: nn.Module | None, inputs: Callable[[Tensor], Tensor], rows: Tensor, values_each: int
+) -> np.ndarray:
+    """A vector for each of `rows`: its last hidden layer in `network`, or else its input."""
+
+    def vectors(part: Tensor) -> Tensor:
+        x = inputs(part)
+        if network is not None:
+            return representation(network, x)
+        if x.ndim == 4 and max(x.shape[2:]) > MAX_RAW_SIDE:
+            x = nn.functional.adaptive_avg_pool2d(x, MAX_RAW_SIDE)
+        return x.flatten(1)
+
+    return (
+        in_batches(network or nn.Identity(), rows, values_each, vectors)
+        .to("cpu", torch.float32)
+        .numpy()
+    )

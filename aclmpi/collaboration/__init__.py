@@ -1,0 +1,1 @@
+"""Who should train with whom: the mathematics, as functions from arrays to arrays."""

@@ -1,0 +1,73 @@
+"""ACLC (Ding & Wang, Algorithm 2): groups by clustering the rows of α*."""
+
+import numpy as np
+
+from aclmpi.collaboration.grouping import Grouping, mean_weights
+from aclmpi.collaboration.modularity import numbered
+
+TOLERANCE = 1e-6
+
+
+def by_clustering(
+    weights: np.ndarray, count: int, *, gamma: float, beta: float, t: float, epsilon: float
+) -> Grouping:
+    rows = weights.astype(np.float64)
+    distance = distances(rows, rows)
+    np.fill_diagonal(distance, 0)
+    cost = distance[:, k_median(distance, count)].min(1).sum()
+    # With identical rows the cost is 0, and "closer than 0" must still join them.
+    critical = max(gamma * cost / len(rows) / (beta * t * epsilon), TOLERANCE)
+    groups = peel(distance < 2 * critical, count)
+
+    to_centres = np.sort(distances(rows, mean_weights(rows, groups)), 1)
+    bad = to_centres[:, 0] >= critical
+    if to_centres.shape[1] > 1:
+        bad |= to_centres[:, 1] - to_centres[:, 0] <= t / 2 * critical
+    notes = []
+    if groups.max() + 1 < count:
+        notes.append(
+            f"The threshold graph ran out after {groups.max() + 1} of {count} groups. "
+            "A larger plan.aclc.epsilon cuts it finer."
+        )
+    details = {"k_median_cost": float(cost), "critical_distance": float(critical)}
+    return Grouping(groups, bad, details, notes)
+
+
+def distances(some: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Euclidean, between rows."""
+    squared = np.square(some).sum(1)[:, None] + np.square(others).sum(1) - 2 * (some @ others.T)
+    return np.sqrt(squared.clip(0))
+
+
+def k_median(distance: np.ndarray, count: int) -> list[int]:
+    """Medians chosen greedily, then swapped one at a time: within 5× of the best (Arya et al.)."""
+    medians: list[int] = []
+    nearest = np.full(len(distance), np.inf)
+    for _ in range(count):
+        costs = np.minimum(distance, nearest).sum(1)
+        costs[medians] = np.inf
+        medians.append(int(costs.argmin()))
+        nearest = np.minimum(nearest, distance[medians[-1]])
+    improved = True
+    while improved:
+        improved = False
+        for place in range(count):
+            others = distance[medians[:place] + medians[place + 1 :]].min(0, initial=np.inf)
+            costs = np.minimum(distance, others).sum(1)
+            if costs.min() < costs[medians[place]] * (1 - 1e-9):
+                medians[place], improved = int(costs.argmin()), True
+    return medians
+
+
+def peel(linked: np.ndarray, count: int) -> np.ndarray:
+    """Take the best-linked client and its neighbours, `count` − 1 times; the rest are a group."""
+    groups = np.full(len(linked), count - 1)
+    left = np.ones(len(linked), bool)
+    for group in range(count - 1):
+        if not left.any():
+            break
+        centre = np.where(left, linked[:, left].sum(1), -1).argmax()
+        taken = left & linked[centre]
+        taken[centre] = True
+        groups[taken], left = group, left & ~taken
+    return numbered(groups)

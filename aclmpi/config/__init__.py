@@ -1,0 +1,14 @@
+"""The config: its keys, and how a file and its overrides become one validated object."""
+
+from aclmpi.config.loading import differences, load_config
+from aclmpi.config.schema import Config, DataConfig, ModelConfig, PlanConfig, TrainConfig
+
+__all__ = [
+    "Config",
+    "DataConfig",
+    "ModelConfig",
+    "PlanConfig",
+    "TrainConfig",
+    "differences",
+    "load_config",
+]

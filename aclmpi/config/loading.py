@@ -1,0 +1,173 @@
+"""From a YAML file or a mapping, and KEY=VALUE overrides, to a validated config."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from aclmpi.config.schema import Config
+from aclmpi.errors import InputError, suggest
+from aclmpi.text import decode
+
+MAX_BYTES = 2**20
+SHORT_FORMS = {"data": "source", "model": "name", "split": "kind", "shift": "kind"}
+WEIGHT_FILES = (".safetensors",)
+
+
+def load_config(
+    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()
+) -> Config:
+    """Paths in a file are relative to that file; other paths, to the working directory."""
+    if isinstance(source, Mapping):
+        origin, tree = "the config", _normalised(source, "the config")
+    else:
+        origin, tree = str(source), _read(Path(source))
+        _anchor_paths(tree, Path(source).parent)
+    for override in overrides:
+        _override(tree, override)
+    _anchor_paths(tree, Path.cwd())
+    try:
+        return Config.model_validate(_without_blanks(tree))
+    except ValidationError as error:
+        raise InputError(f"{origin}: {_explain(error)}") from None
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """One phrase for each key of `old` whose value is another in `new`."""
+    found = []
+    for key, was in old.items():
+        now = new.get(key)
+        if isinstance(was, Mapping) and isinstance(now, Mapping):
+            found += differences(was, now, f"{prefix}{key}.")
+        elif was != now:
+            found.append(f"{prefix}{key} was {was} and is now {now}")
+    return found
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path} is over 1 MiB, so it is no config. Give a YAML file.")
+    tree = _parse(decode(data, path), str(path))
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} holds no keys. The smallest config is 'data: digits'.")
+    return _normalised(tree, str(path))
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema, since YAML reads 1e-3 as text and 010 as 8."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [rule for rule in rules if rule[0].endswith((":null", ":merge"))]
+        for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        lines: dict[str, int] = {}
+        for key, _ in node.value:
+            name = _key(key.value)
+            if name in lines:
+                problem = f"the key '{name}' repeats that of line {lines[name]}; keep one"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            lines[name] = key.start_mark.line + 1
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str, origin: str) -> Any:
+    text = text.replace("\N{NO-BREAK SPACE}", " ").expandtabs(4)
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{where}: not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{origin}: not valid YAML: {str(error).splitlines()[0]}.") from None
+
+
+def _key(name: object) -> str:
+    return str(name).strip().lower().replace("-", "_")
+
+
+def _normalised(tree: Mapping[Any, Any], origin: str, depth: int = 0) -> dict[str, Any]:
+    if depth > 5:
+        raise InputError(f"{origin}: keys are nested deeper than any section goes.")
+    plain = {}
+    for name, value in tree.items():
+        key = _key(name)
+        if key in SHORT_FORMS and isinstance(value, str):
+            value = {SHORT_FORMS[key]: value}
+        plain[key] = _normalised(value, origin, depth + 1) if isinstance(value, Mapping) else value
+    return plain
+
+
+def _without_blanks(tree: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_blanks(value) if isinstance(value, dict) else value
+        for key, value in tree.items()
+        if value is not None
+    }
+
+
+def _override(tree: dict[str, Any], override: str) -> None:
+    dotted, equals, text = override.partition("=")
+    if not equals or not dotted.strip():
+        raise InputError(f"'{override}' is not KEY=VALUE. Write it like train.lr=1e-3.")
+    *sections, key = map(_key, dotted.split("."))
+    for section in sections:
+        if not isinstance(tree.get(section), dict):
+            tree[section] = {}
+        tree = tree[section]
+    value = text if key == "path" and text else _parse(text, f"'{override}'")
+    tree.update(_normalised({key: value}, f"'{override}'"))
+
+
+def _anchor_paths(tree: dict[str, Any], base: Path) -> None:
+    for name, key in (("data", "path"), ("model", "pretrained")):
+        section = tree.get(name)
+        value = section.get(key) if isinstance(section, dict) else None
+        if not isinstance(value, str | os.PathLike):
+            continue
+        text = os.fspath(value).strip()
+        if key == "path" or text.endswith(WEIGHT_FILES):
+            tree[name][key] = os.path.abspath(base / os.path.expanduser(text))
+
+
+def _valid_keys(section: type[BaseModel], prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in section.model_fields.items():
+        keys.append(prefix + name)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            keys += _valid_keys(field.annotation, f"{prefix}{name}.")
+    return keys
+
+
+def _unknown(key: str) -> str:
+    valid = _valid_keys(Config)
+    section, _, name = key.rpartition(".")
+    if elsewhere := [other for other in valid if other.rpartition(".")[2] == name]:
+        return f"unknown key '{key}'. Did you mean '{elsewhere[0]}'?"
+    siblings = [other.rpartition(".")[2] for other in valid if other.rpartition(".")[0] == section]
+    return f"unknown key '{key}'. {suggest(name, siblings)}"
+
+
+def _explain(error: ValidationError) -> str:
+    # A misspelt key also makes the right one go missing: name the cause, not the effect.
+    first = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
+    key = ".".join(part for part in first["loc"] if isinstance(part, str))
+    if first["type"] == "extra_forbidden":
+        return _unknown(key)
+    if first["type"] == "missing":
+        return f"'{key}' is required. The smallest config is 'data: digits'."
+    if first["type"] == "model_type":
+        return f"'{key}' is a section: put its keys below it, indented, each as 'key: value'."
+    reason = first["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+    if isinstance(first["input"], dict):
+        return f"{key}: {reason}."
+    return f"{key} is '{str(first['input'])[:80]}': {reason}."

@@ -1,0 +1,169 @@
+"""Every config key, with its type and default. docs/config.md describes them."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from aclmpi.config.values import (
+    Count,
+    Keyword,
+    Natural,
+    NonNegative,
+    Positive,
+    Real,
+    Several,
+    expecting,
+)
+
+PUBLIC_SOURCES = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", str_strip_whitespace=True, coerce_numbers_to_str=True
+    )
+
+    def _only_with(self, chooser: str, owners: dict[str, tuple[str, ...]]) -> None:
+        """Refuse a key that would have no effect. `owners` lists the choices that read each."""
+        chosen = getattr(self, chooser)
+        for key, choices in owners.items():
+            default = type(self).model_fields[key].get_default(call_default_factory=True)
+            if chosen not in choices and getattr(self, key) != default:
+                raise ValueError(
+                    f"'{key}' has no effect with {chooser} '{chosen}'; "
+                    f"remove it, or use {chooser} {' or '.join(choices)}"
+                )
+
+
+def _short_for(key: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+
+
+class SplitConfig(Section):
+    kind: Annotated[Literal["iid", "classes", "dirichlet", "planted", "natural"], Keyword] = "iid"
+    classes: Count = 3
+    alpha: Positive = 0.5
+    groups: Annotated[
+        Count | list[list[Natural] | dict[Natural, Positive]],
+        expecting("a number of groups, or each group's classes, such as [[0, 1], [2, 3]]"),
+    ] = 3
+    dominance: Annotated[Real, Field(gt=0, le=1)] = 0.9
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        planted = ("planted",)
+        owners = {"classes": ("classes",), "alpha": ("dirichlet",)}
+        self._only_with("kind", {**owners, "groups": planted, "dominance": planted})
+        if isinstance(self.groups, list) and not (self.groups and all(self.groups)):
+            raise ValueError("every planted group needs at least one class")
+        return self
+
+
+class ShiftConfig(Section):
+    kind: Annotated[Literal["none", "rotation", "permutation"], Keyword] = "none"
+    groups: Count = 4
+    angles: Annotated[list[Real], Several] = []
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self._only_with("kind", {"angles": ("rotation",), "groups": ("rotation", "permutation")})
+        if self.angles and self.groups not in (4, len(self.angles)):
+            raise ValueError(f"{self.groups} groups need {self.groups} angles; or remove 'groups'")
+        return self
+
+
+class DataConfig(Section):
+    source: Annotated[
+        Literal["digits", "mnist", "fashion-mnist", "cifar10", "cifar100", "arrays"], Keyword
+    ]
+    path: Path | None = None
+    evaluate: Annotated[Literal["test", "validation"], Keyword] = "test"
+    crop: Count | None = None
+    clients: Count = 20
+    samples: Count | None = None
+    test_samples: Count | None = None
+    sizes: Annotated[
+        Literal["equal"] | Positive | Annotated[list[Count], Field(min_length=1)],
+        expecting("equal, a Dirichlet concentration, or a list of sizes"),
+    ] = "equal"
+    min_size: Count = 1
+    split: Annotated[SplitConfig, _short_for("kind")] = SplitConfig()
+    shift: Annotated[ShiftConfig, _short_for("kind")] = ShiftConfig()
+    coarse: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        dealing = ("clients", "samples", "test_samples", "sizes", "min_size", "shift")
+        owners: dict[str, tuple[str, ...]] = dict.fromkeys(dealing, PUBLIC_SOURCES)
+        if self.split.kind != "natural":
+            owners["split"] = PUBLIC_SOURCES
+        self._only_with("source", {**owners, "coarse": ("cifar100",)})
+        if self.source in PUBLIC_SOURCES and self.split.kind == "natural":
+            raise ValueError(f"{self.source} has no natural clients; choose another split")
+        if self.source not in PUBLIC_SOURCES and self.path is None:
+            raise ValueError(f"source '{self.source}' needs 'path', where its files are")
+        return self
+
+
+class ModelConfig(Section):
+    name: Annotated[str, Field(min_length=1)] = "auto"
+    hidden: Annotated[list[Count], Several] = [64]
+    pretrained: Annotated[bool | str, Field(union_mode="left_to_right")] = False
+
+
+class AclcConfig(Section):
+    gamma: Positive = 1.0
+    beta: Annotated[Real, Field(gt=1)] = 1.1
+    t: Annotated[Real, Field(gt=2)] = 2.1
+    epsilon: Annotated[Real, Field(gt=0, lt=1)] = 0.25
+
+
+class PlanConfig(Section):
+    groups: Annotated[Count | Literal["auto"], expecting("a whole number, or auto")] = "auto"
+    divergence: Annotated[Literal["label-js", "joint", "conditional"], Keyword] = "label-js"
+    capacity: Annotated[
+        Positive | Literal["auto", "theory"], expecting("a positive number, auto or theory")
+    ] = 6.0
+    features: Annotated[Literal["random", "learned", "pretrained"], Keyword] = "random"
+    solver: Annotated[Literal["auto", "mosek", "scs"], Keyword] = "auto"
+    weights: Annotated[Literal["closed-form", "conic"], Keyword] = "closed-form"
+    planner: Annotated[Literal["auto", "sdp", "large"], Keyword] = "auto"
+    aclc: AclcConfig = AclcConfig()
+
+
+class TrainConfig(Section):
+    steps: Count = 500
+    batch: Annotated[Count, Field(le=2**16)] = 32
+    lr: Positive = 0.05
+    momentum: Annotated[Real, Field(ge=0, lt=1)] = 0.9
+    schedule: Annotated[Literal["cosine", "constant"], Keyword] = "cosine"
+    weight_decay: Annotated[
+        NonNegative | Literal["auto"], expecting("a number from 0 up, or auto")
+    ] = 0.0
+    gradient: Annotated[Literal["sampled", "exact"], Keyword] = "sampled"
+    label_prior: bool = False
+    finetune_steps: Count = 100
+    finetune_lr: Positive | None = None
+    evaluations: Annotated[Count, Field(le=1000)] = 1
+    device: Annotated[Literal["auto", "cpu", "cuda"], Keyword] = "auto"
+    precision: Annotated[Literal["fp32", "bf16"], Keyword] = "fp32"
+    local_steps: Count = 1
+    overlap: bool = False
+    checkpoint_seconds: NonNegative = 300.0
+
+
+class Config(Section):
+    seed: Natural = 0
+    data: Annotated[DataConfig, _short_for("source")]
+    model: Annotated[ModelConfig, _short_for("name")] = ModelConfig()
+    methods: Annotated[list[Annotated[str, Keyword]], Field(min_length=1), Several] = [
+        "local",
+        "centralized",
+        "auto",
+    ]
+    plan: PlanConfig = PlanConfig()
+    train: TrainConfig = TrainConfig()
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")

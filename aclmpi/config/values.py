@@ -1,0 +1,56 @@
+"""The kinds of value that config keys take, read as people type them."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", value):
+        raise ValueError("that comma could mean thousands or decimals; write it without one")
+    return value.replace(",", ".") if re.fullmatch(r"\d+,\d+", value) else value
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, str):
+        if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", value):
+            raise ValueError("write whole numbers without separators")
+        if re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d{1,2}", value):
+            return float(value)
+    return _number(value)
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
+
+
+def _several(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return [value] if isinstance(value, int | float) else value
+
+
+def expecting(description: str) -> WrapValidator:
+    """Give a key that takes several kinds of value one message, not one for each kind."""
+
+    def check(value: Any, handler: Any) -> Any:
+        try:
+            return handler(_word(value))
+        except ValidationError:
+            raise ValueError(f"expected {description}") from None
+
+    return WrapValidator(check)
+
+
+Keyword = BeforeValidator(_word)
+Several = BeforeValidator(_several)
+Natural = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
+Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_whole)]
+Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
+Positive = Annotated[Real, Field(gt=0)]
+NonNegative = Annotated[Real, Field(ge=0)]

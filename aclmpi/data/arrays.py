@@ -1,0 +1,106 @@
+"""`source: arrays`: a folder with one `<client>.npz` each."""
+
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from aclmpi.config import DataConfig
+from aclmpi.data.federation import Client, Holdings
+from aclmpi.data.folders import Entry, file_size, share_out, visible
+from aclmpi.data.formats import damaged
+from aclmpi.errors import InputError, listing
+from aclmpi.parallel.world import World
+
+MAX_CHANNELS = 4
+
+
+def load(config: DataConfig, seed: int, world: World) -> Holdings:
+    assert config.path
+    names, owners, entries = share_out(config.path, _scan, "<client>.npz files", world)
+    with world.agreement():
+        clients = [_client(entry.path) for entry in entries]
+    return Holdings(names, owners, clients)
+
+
+def _scan(folder: Path) -> list[Entry]:
+    files = [path for path in visible(folder) if path.suffix.lower() == ".npz"]
+    return [Entry(path.stem, path, file_size(path)) for path in files]
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """The arrays of an .npz file; an .npy file's is named x."""
+    try:
+        with path.open("rb") as file:
+            stored = np.load(file, allow_pickle=False)
+            return {"x": stored} if isinstance(stored, np.ndarray) else dict(stored)
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        if "Object arrays" in str(error):
+            raise InputError(
+                f"{path} holds Python objects, which are not read. Save numbers, and text "
+                "labels as y.astype(str)."
+            ) from None
+        raise damaged(path, "it is no NumPy file" if "pickle" in str(error) else error) from None
+
+
+def _client(path: Path) -> Client:
+    arrays = read_arrays(path)
+    if missing := [key for key in Client._fields if key not in arrays]:
+        raise InputError(f"{path} lacks {listing(missing)}. Save {listing(Client._fields)} in it.")
+    x_train, y_train = labelled(arrays, "x_train", "y_train", path)
+    if arrays["x_test"].size == 0 == arrays["y_test"].size:
+        return Client(x_train, y_train, x_train[:0], y_train[:0])
+    x_test, y_test = labelled(arrays, "x_test", "y_test", path)
+    if x_test.shape[1:] != x_train.shape[1:]:
+        raise InputError(
+            f"{path}: x_train has the shape {arrays['x_train'].shape} and x_test "
+            f"{arrays['x_test'].shape}. Give their examples one shape."
+        )
+    return Client(x_train, y_train, x_test, y_test)
+
+
+def labelled(
+    arrays: dict[str, np.ndarray], x_key: str, y_key: str, path: Path
+) -> tuple[np.ndarray, np.ndarray]:
+    x, y = inputs(arrays[x_key], f"{path}: {x_key}"), arrays[y_key]
+    if y.shape not in ((len(x),), (len(x), 1)):
+        raise InputError(
+            f"{path}: {y_key} has the shape {y.shape}, for {len(x)} examples. "
+            "Give one label for each, not one-hot rows."
+        )
+    y = y.reshape(-1)
+    if y.dtype.kind in "SU":
+        return x, np.char.decode(y, errors="replace") if y.dtype.kind == "S" else y
+    if y.dtype.kind not in "biuf" or not (np.isfinite(y) & (y == np.trunc(y * 1.0))).all():
+        raise InputError(
+            f"{path}: {y_key} has fractions or missing values. aclmpi predicts classes: "
+            "give whole numbers or text."
+        )
+    return x, y.astype(np.int64)
+
+
+def inputs(x: np.ndarray, where: str) -> np.ndarray:
+    """Checked vectors (n, features) or images (n, height, width, channels)."""
+    if x.dtype.kind not in "biuf" or not 2 <= x.ndim <= 4:
+        raise InputError(
+            f"{where} is {x.dtype} of shape {x.shape}. Give numbers, as vectors (n, d), "
+            "grey images (n, h, w) or images with channels."
+        )
+    if x.size == 0:
+        raise InputError(f"{where} is empty. Add examples, or remove the file.")
+    if x.dtype != np.uint8:
+        with np.errstate(over="ignore"):
+            x = x.astype(np.float32, copy=False)
+        if not (finite := np.isfinite(x).reshape(len(x), -1).all(1)).all():
+            raise InputError(
+                f"{where} has NaN or infinity in row {np.argmin(finite)}. Fill or remove it."
+            )
+    if x.ndim == 3:
+        return x[..., None]
+    if x.ndim == 4 and (x.shape[3] > MAX_CHANNELS or x.shape[1] <= MAX_CHANNELS):
+        channels_last = x.shape[1] == x.shape[2] != x.shape[3]
+        return x if channels_last else x.transpose(0, 2, 3, 1)
+    return x

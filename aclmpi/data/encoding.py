@@ -1,0 +1,64 @@
+"""How stored examples become a model's input, and its outputs become labels again."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# A rare value of a nearly constant feature would otherwise be hundreds of deviations out.
+MAX_DEVIATIONS = 10.0
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """`shape` is that of a stored example: (features,) or (height, width, channels).
+
+    `mean` and `std` run along its last axis. `reader` is what the source needs in order to read
+    new files as it read the training data.
+    """
+
+    source: str
+    labels: list[Any]
+    shape: list[int]
+    mean: list[float]
+    std: list[float]
+    crop: int | None = None
+    reader: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """What a model takes: (features,) or (channels, height, width)."""
+        if len(self.shape) == 1:
+            return (self.shape[0],)
+        height, width, channels = self.shape
+        return (channels, self.crop or height, self.crop or width)
+
+    def prepare(self, x: Tensor, corners: Tensor | None = None) -> Tensor:
+        """Crop and standardise a batch. `corners` (n, 2) in [0, 1) places each crop."""
+        if self.crop:
+            x = self._cropped(x, self.crop, corners)
+        if x.device not in self._scales:
+            moments = torch.tensor([self.mean, self.std], dtype=torch.float32, device=x.device)
+            self._scales[x.device] = moments[0], 1 / moments[1]
+        mean, scale = self._scales[x.device]
+        x = x.to(torch.float32, copy=True).sub_(mean).mul_(scale)
+        if x.ndim == 2:
+            return x.clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+        return x.permute(0, 3, 1, 2)
+
+    @cached_property
+    def _scales(self) -> dict[torch.device, tuple[Tensor, Tensor]]:
+        return {}
+
+    def _cropped(self, x: Tensor, side: int, corners: Tensor | None) -> Tensor:
+        spare_rows, spare_columns = self.shape[0] - side, self.shape[1] - side
+        if corners is None:
+            top, left = spare_rows // 2, spare_columns // 2
+            return x[:, top : top + side, left : left + side]
+        span = torch.arange(side, device=x.device)
+        rows = (corners[:, :1] * (spare_rows + 1)).long().clamp(max=spare_rows) + span
+        columns = (corners[:, 1:] * (spare_columns + 1)).long().clamp(max=spare_columns) + span
+        examples = torch.arange(len(x), device=x.device)
+        return x[examples[:, None, None], rows[:, :, None], columns[:, None, :]]

@@ -1,0 +1,208 @@
+"""What every rank knows of all clients, and the examples of its own."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aclmpi.config import DataConfig
+from aclmpi.data.encoding import Encoding
+from aclmpi.errors import InputError, listing
+from aclmpi.parallel.world import World
+from aclmpi.seeding import stream
+
+MAX_CLASSES = 1000
+MAX_CLIENTS = 20_000
+
+
+class Client(NamedTuple):
+    """Inputs are (n, features) or (n, height, width, channels); labels are as the user has them."""
+
+    x_train: np.ndarray
+    y_train: np.ndarray
+    x_test: np.ndarray
+    y_test: np.ndarray
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """What a source returns. `clients` are this rank's, in the order of `names`."""
+
+    names: list[str]
+    owners: np.ndarray
+    clients: list[Client]
+    labels: list[Any] | None = None
+    true_groups: np.ndarray | None = None
+    scaled: bool = False
+    validation: bool = False  # the source has already put validation data in place of test data
+    reader: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+class Examples(NamedTuple):
+    """A rank's examples, client after client. Those of its s-th client start at `starts[s]`."""
+
+    x: np.ndarray
+    y: np.ndarray
+    starts: np.ndarray
+
+    def of(self, slot: int) -> tuple[np.ndarray, np.ndarray]:
+        rows = slice(self.starts[slot], self.starts[slot + 1])
+        return self.x[rows], self.y[rows]
+
+
+@dataclass(frozen=True)
+class Federation:
+    names: list[str]
+    owners: np.ndarray
+    mine: np.ndarray  # the numbers of this rank's clients; a place in this list is a "slot"
+    train: Examples
+    test: Examples
+    label_counts: np.ndarray  # (clients, classes), of training examples
+    sizes: np.ndarray
+    test_sizes: np.ndarray
+    digests: list[str]
+    encoding: Encoding
+    true_groups: np.ndarray | None
+    notes: list[str]
+
+
+def log_prior(counts: np.ndarray) -> np.ndarray:
+    """The label prior that is added to a client's logits: log frequencies of counts + 0.5."""
+    return np.log((counts + 0.5) / (counts + 0.5).sum(-1, keepdims=True)).astype(np.float32)
+
+
+def check_client_count(count: int) -> None:
+    if count > MAX_CLIENTS:
+        raise InputError(
+            f"There are {count:,} clients and the limit is {MAX_CLIENTS:,}. "
+            "Merge small clients, or run on a part of them."
+        )
+
+
+def federate(held: Holdings, config: DataConfig, seed: int, world: World) -> Federation:
+    """Collective: agree on shapes, labels and scaling, from each client's summary."""
+    mine = np.flatnonzero(held.owners == world.rank)
+    clients = held.clients
+    if config.evaluate == "validation" and not held.validation:
+        clients = [_validating(c, seed, i) for i, c in zip(mine, clients, strict=True)]
+
+    shape = _common_shape(clients, [held.names[i] for i in mine], world)
+    labels = held.labels or _common_labels(clients, world)
+    train = _joined([(c.x_train, c.y_train) for c in clients], shape, labels)
+    test = _joined([(c.x_test, c.y_test) for c in clients], shape, labels)
+
+    def everyones(rows: list[Any], width: int, dtype: Any) -> np.ndarray:
+        return world.allgather_rows(np.array(rows, dtype).reshape(-1, width), held.owners)
+
+    slots = range(len(mine))
+    counts = [np.bincount(train.of(s)[1], minlength=len(labels)) for s in slots]
+    label_counts = everyones(counts, len(labels), np.int64)
+    test_sizes = world.allgather_rows(np.diff(test.starts), held.owners)
+    digests = everyones([_digest(*train.of(s), *test.of(s)) for s in slots], 8, np.uint8)
+    if not test_sizes.any():
+        raise InputError("No client has a test example, so nothing could be scored. Add some.")
+    if config.crop and (len(shape) == 1 or config.crop > min(shape[:2])):
+        raise InputError(
+            f"data.crop is {config.crop}, but the inputs have the shape {shape}. "
+            "Crop only images, and to no more than their size."
+        )
+
+    mean, std = np.zeros(shape[-1]), np.ones(shape[-1])
+    if not held.scaled:
+        mean, std = _moments(train.x.reshape(-1, shape[-1]), world)
+    notes = list(held.notes)
+    if untested := [held.names[i] for i in np.flatnonzero(test_sizes == 0)]:
+        notes.append(f"Trained but not scored, for want of test examples: {listing(untested)}.")
+    return Federation(
+        names=held.names,
+        owners=held.owners,
+        mine=mine,
+        train=train,
+        test=test,
+        label_counts=label_counts,
+        sizes=label_counts.sum(1),
+        test_sizes=test_sizes,
+        digests=[row.tobytes().hex() for row in digests],
+        encoding=Encoding(
+            config.source,
+            labels,
+            list(shape),
+            mean.tolist(),
+            std.tolist(),
+            config.crop,
+            held.reader,
+        ),
+        true_groups=held.true_groups,
+        notes=notes,
+    )
+
+
+def _validating(client: Client, seed: int, number: int) -> Client:
+    """The client with a fifth of its training examples in place of its test examples."""
+    x, y = client.x_train, client.y_train
+    held = stream(seed, "validation", number).permutation(len(y)) < len(y) // 5
+    return Client(x[~held], y[~held], x[held], y[held])
+
+
+def _common_shape(clients: list[Client], names: list[str], world: World) -> tuple[int, ...]:
+    seen = {c.x_train.shape[1:]: name for c, name in zip(clients, names, strict=True)}
+    shapes = {shape: name for part in world.allgather(seen) for shape, name in part.items()}
+    if len(shapes) > 1:
+        found = listing(f"'{name}' has {shape}" for shape, name in shapes.items())
+        raise InputError(f"The clients' inputs differ in shape: {found}. Give them all one shape.")
+    return next(iter(shapes))
+
+
+def _common_labels(clients: list[Client], world: World) -> list[Any]:
+    seen = set()
+    for client in clients:
+        seen.update(np.unique(client.y_train)[: MAX_CLASSES + 1].tolist())
+        seen.update(np.unique(client.y_test)[: MAX_CLASSES + 1].tolist())
+    labels = set().union(*world.allgather(seen))
+    if len({isinstance(label, str) for label in labels}) > 1:
+        raise InputError("Some clients' labels are text and others' numbers. Use one kind.")
+    if len(labels) > MAX_CLASSES:
+        raise InputError(
+            f"The labels take over {MAX_CLASSES:,} values. aclmpi predicts classes: "
+            "check that these are the labels, or merge them into fewer."
+        )
+    if len(labels) < 2:
+        raise InputError(f"Every label is '{labels.pop()}'. Give examples of two classes or more.")
+    return sorted(labels)
+
+
+def _joined(
+    parts: list[tuple[np.ndarray, np.ndarray]], shape: tuple[int, ...], labels: list[Any]
+) -> Examples:
+    starts = np.cumsum([0] + [len(y) for _, y in parts])
+    parts = [(x, y) for x, y in parts if len(y)]
+    if not parts:
+        return Examples(np.zeros((0, *shape), np.float32), np.zeros(0, np.int64), starts)
+    values, inverse = np.unique(np.concatenate([y for _, y in parts]), return_inverse=True)
+    number = {label: i for i, label in enumerate(labels)}
+    numbers = np.array([number[value] for value in values.tolist()], np.int64)
+    return Examples(np.concatenate([x for x, _ in parts]), numbers[inverse], starts)
+
+
+def _digest(*arrays: np.ndarray) -> np.ndarray:
+    digest = hashlib.sha256()
+    for array in arrays:
+        # One type for all, since a rank stores its clients in the widest type among them.
+        for start in range(0, len(array), 1024):
+            digest.update(array[start : start + 1024].astype(np.float32).tobytes())
+    return np.frombuffer(digest.digest()[:8], np.uint8)
+
+
+def _moments(values: np.ndarray, world: World) -> tuple[np.ndarray, np.ndarray]:
+    """Mean and deviation of each column, rounded so that the order of the sums cannot show."""
+    length = max(1, 2**20 // values.shape[1])
+    blocks = [values[start : start + length] for start in range(0, len(values), length)]
+    zeros = np.zeros(values.shape[1])
+    count = world.sum(np.array([len(values)]))[0]
+    mean = world.sum(sum((b.sum(0, dtype=np.float64) for b in blocks), zeros.copy())) / count
+    squares = world.sum(sum((np.square(b - mean).sum(0) for b in blocks), zeros.copy()))
+    std = np.sqrt(squares / count)
+    std[std <= 1e-7 * np.abs(mean)] = 1
+    return mean.astype(np.float32), std.astype(np.float32)

@@ -1,0 +1,75 @@
+"""Sources with a file or a folder for each client, which not every host need have."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from aclmpi.data.federation import check_client_count
+from aclmpi.errors import InputError
+from aclmpi.parallel.placement import place
+from aclmpi.parallel.world import World
+
+
+class Entry(NamedTuple):
+    name: str
+    path: Path
+    size: int
+
+
+def natural_order(name: str) -> tuple[list[tuple[str, int]], str]:
+    """Sorts 'site2' before 'site10', whatever the letter case."""
+    parts = re.findall(r"(\D*)(\d{0,18})", name.casefold())
+    return [(text, int(digits or -1)) for text, digits in parts], name
+
+
+def visible(folder: Path) -> list[Path]:
+    """A folder's entries, less hidden ones and those that desktops leave behind."""
+    litter = ("thumbs.db", "desktop.ini", "__macosx")
+    try:
+        entries = sorted(folder.iterdir()) if folder.is_dir() else []
+    except OSError as error:
+        raise InputError(f"Cannot read {folder}: {error.strerror}.") from None
+    return [
+        e for e in entries if not e.name.startswith((".", "~$")) and e.name.lower() not in litter
+    ]
+
+
+def file_size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def share_out(
+    folder: Path, scan: Callable[[Path], list[Entry]], expected: str, world: World
+) -> tuple[list[str], np.ndarray, list[Entry]]:
+    """Collective: the clients' names, their ranks, and this rank's entries. Opens no file."""
+    with world.agreement():
+        here: dict[str, Entry] = {}
+        for entry in scan(folder):
+            if (other := here.setdefault(entry.name, entry)) is not entry:
+                raise InputError(
+                    f"{other.path} and {entry.path} are both client '{entry.name}'. Keep one."
+                )
+    seen = world.allgather({name: entry.size for name, entry in here.items()})
+    names = sorted(set().union(*seen), key=natural_order)
+    if not names:
+        problem = (
+            f"holds no {expected}" if any(world.allgather(folder.exists())) else "does not exist"
+        )
+        raise InputError(f"data.path {folder} {problem}. Name a folder with {expected}.")
+    check_client_count(len(names))
+    allowed = [[rank for rank, sizes in enumerate(seen) if name in sizes] for name in names]
+    for name, ranks in zip(names, allowed, strict=True):
+        if len({seen[rank][name] for rank in ranks}) > 1:
+            raise InputError(
+                f"The hosts have different copies of client '{name}' in {folder}. "
+                "Copy the same one to each, or keep it on one host."
+            )
+    sizes = [seen[ranks[0]][name] for name, ranks in zip(names, allowed, strict=True)]
+    owners = place(sizes, world.size, allowed)
+    return names, owners, [here[names[i]] for i in np.flatnonzero(owners == world.rank)]

@@ -1,0 +1,66 @@
+"""Models by name: built in, from torchvision, or the user's own. They know nothing of ranks."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from aclmpi.config import ModelConfig
+from aclmpi.errors import InputError
+from aclmpi.models.networks import Shape, cnn, mlp, resnet18
+from aclmpi.models.outside import checked, own_model, torchvision_model
+from aclmpi.seeding import torch_seed
+
+_two = partial(cnn, pooled=(True, True))
+IMAGE_MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
+    "mnist-cnn": partial(_two, filters=(32, 64), hidden=(512,), padding=2),
+    "cifar-cnn": partial(_two, filters=(64, 64), hidden=(384, 192), padding=2),
+    "femnist-cnn": partial(_two, filters=(32, 64), hidden=(2048,), padding=2),
+    "lenet": partial(_two, filters=(6, 16), hidden=(120, 84)),
+    "small-cnn": partial(
+        cnn, filters=(32, 64, 64), pooled=(True, True, False), hidden=(64,), kernel=3
+    ),
+    "resnet18": resnet18,
+}
+
+
+def is_built_in(config: ModelConfig) -> bool:
+    return not config.pretrained and (config.name == "mlp" or config.name in IMAGE_MODELS)
+
+
+def build_model(
+    config: ModelConfig, shape: Shape, classes: int, seed: int = 0, fetch: bool = True
+) -> nn.Module:
+    """The same initial weights on every rank. `fetch=False` leaves pretrained weights out."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(torch_seed(seed, "initial weights"))
+        if ":" in config.name and not config.name.startswith("torchvision:"):
+            return checked(own_model(config, shape, classes, fetch), config.name, shape, classes)
+        if not is_built_in(config):
+            model = torchvision_model(config, shape, classes, fetch, ["mlp", *IMAGE_MODELS])
+            return checked(model, config.name, shape, classes)
+        if config.name == "mlp":
+            return mlp(shape, classes, config.hidden)
+        if len(shape) != 3:
+            raise InputError(
+                f"model.name {config.name} needs images, and the inputs are vectors. Use mlp."
+            )
+        return IMAGE_MODELS[config.name](shape, classes).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def representation(model: nn.Module, x: Tensor) -> Tensor:
+    """What the model's last linear layer receives for the batch `x`."""
+    seen: list[Tensor] = []
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    hooks = [
+        layer.register_forward_pre_hook(lambda _, args: seen.append(args[0])) for layer in layers
+    ]
+    try:
+        model(x)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if not seen:
+        raise InputError("Learned features need a model that ends in nn.Linear. Add that layer.")
+    return seen[-1].flatten(1)

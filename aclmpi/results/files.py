@@ -1,0 +1,73 @@
+"""Files that appear whole or not at all."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from aclmpi.errors import InputError, RunError
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the block's failure to write at `path` into one message."""
+    try:
+        yield
+    except OSError as error:
+        blocked = PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError
+        if isinstance(error, blocked | FileNotFoundError):
+            raise InputError(
+                f"Cannot write {path}: {error.strerror}. Choose another --out."
+            ) from None
+        raise RunError(
+            f"Cannot write {path}: {error.strerror}. What was saved before is intact: make room, "
+            "and go on with --resume."
+        ) from None
+
+
+@contextlib.contextmanager
+def atomically(path: Path) -> Iterator[IO[bytes]]:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_bytes(path: Path, data: bytes) -> str:
+    """Returns the checksum."""
+    with atomically(path) as file:
+        file.write(data)
+    return hashlib.sha256(data).hexdigest()
+
+
+def write_json(path: Path, value: Any) -> str:
+    return write_bytes(path, json.dumps(value, indent=1, allow_nan=False).encode() + b"\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError:
+        raise InputError(f"{path} is damaged. Restore it from a copy, or run again.") from None
+
+
+def checksum(path: Path) -> str | None:
+    """None for a file that cannot be read."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None

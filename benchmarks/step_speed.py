@@ -1,0 +1,112 @@
+"""A group's training step on the MNIST CNN, beside a per-client loop in plain PyTorch.
+
+    python benchmarks/step_speed.py [--threads 1] [--accuracy-steps 100]
+
+Both take 60 examples a step from 10 clients. The loop has every plain PyTorch speed-up that
+aclmpi has: resident data, channels last, pooling before ReLU and fused SGD.
+"""
+
+import argparse
+import itertools
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import numpy as np
+import torch
+from harness import race, table
+from torch import nn
+
+from aclmpi.algorithms.plan import by_size
+from aclmpi.config import load_config
+from aclmpi.console import Console
+from aclmpi.parallel.devices import has_fast_bf16
+from aclmpi.parallel.world import World
+from aclmpi.preparation import prepared
+from aclmpi.training.bench import Bench
+from aclmpi.training.evaluation import mark
+from aclmpi.training.wave import Job, Wave
+
+BATCH, LR = 60, 0.02
+
+
+def group_wave(bench: Bench, steps: int) -> Wave:
+    groups = np.zeros(len(bench.federation.names), np.int64)
+    return Wave(
+        bench, Job("group", groups, by_size(groups, bench.federation.sizes), steps, LR), [0]
+    )
+
+
+def ours(bench: Bench, bf16: bool) -> Callable[[], None]:
+    wave, counter = group_wave(bench, 10**6), itertools.count()
+
+    def step() -> None:
+        bench.bf16 = bf16
+        wave.step(next(counter))
+        if bench.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    return step
+
+
+def loop(bench: Bench) -> Callable[[], None]:
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 32, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(32, 64, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(inplace=True), nn.Linear(512, 10)),
+    ).to(bench.device, memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), LR, momentum=0.9, fused=True)
+    sizes = bench.federation.sizes.tolist()
+    images = bench.federation.encoding.prepare(bench.train.x)
+    clients = list(zip(images.split(sizes), bench.train.y.split(sizes), strict=True))
+
+    def step() -> None:
+        optimizer.zero_grad()
+        for x, y in clients:
+            rows = torch.randint(len(y), (BATCH // len(clients),), device=bench.device)
+            (nn.functional.cross_entropy(model(x[rows]), y[rows]) / len(clients)).backward()
+        optimizer.step()
+        if bench.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    return step
+
+
+def accuracy(bench: Bench, bf16: bool, steps: int) -> str:
+    bench.bf16, wave = bf16, group_wave(bench, steps)
+    for step in range(steps):
+        wave.step(step)
+    hits = np.zeros(bench.federation.test_sizes.sum(), bool)
+    mark(bench, wave.cohort.models[0], bench.federation.mine, False, hits)
+    return f"{hits.mean():.1%}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--accuracy-steps", type=int, default=100)
+    args = parser.parse_args()
+    with ExitStack() as stack:
+
+        def bench_of(clients: int) -> Bench:
+            data = {"source": "mnist", "clients": clients, "samples": 10_000}
+            config = load_config({"data": data, "model": "mnist-cnn", "train": {"batch": BATCH}})
+            return stack.enter_context(prepared(config, World(), Console(False), args.threads))
+
+        few, many = bench_of(10), bench_of(1000)
+        steps = {
+            "loop": loop(few),
+            "fp32": ours(few, False),
+            "fp32, 1,000 clients": ours(many, False),
+        }
+        bf16 = "bf16" if has_fast_bf16(few.device) else "bf16, emulated"
+        times = race(steps) | race({bf16: ours(few, True)}, 3, 1 if "emulated" in bf16 else 10)
+        rows = [(k, f"{1e3 * t:.1f}", f"{times['loop'] / t:.2f}×") for k, t in times.items()]
+        table(["Step", "ms", "Faster than the loop"], rows)
+        print(f"1,000 clients against 10: {times['fp32, 1,000 clients'] / times['fp32']:.2f}×\n")
+        if args.accuracy_steps:
+            scores = [accuracy(few, bf16, args.accuracy_steps) for bf16 in (False, True)]
+            table(["Steps", "fp32", "bf16"], [[args.accuracy_steps, *scores]])
+
+
+if __name__ == "__main__":
+    main()
