@@ -3,9 +3,20 @@
 The names here are the whole public interface; every submodule is internal.
 """
 
-from aclmpi.api import run
+from aclmpi.api import join, load_model, predict, run
 from aclmpi.collaboration.weights import optimal_weights
 from aclmpi.errors import InputError, RunError
+from aclmpi.results.predictions import Predictions
 from aclmpi.version import VERSION as __version__
 
-__all__ = ["InputError", "RunError", "__version__", "optimal_weights", "run"]
+__all__ = [
+    "InputError",
+    "Predictions",
+    "RunError",
+    "__version__",
+    "join",
+    "load_model",
+    "optimal_weights",
+    "predict",
+    "run",
+]

@@ -4,13 +4,17 @@ import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aclmpi.config import load_config
 from aclmpi.console import Console
 from aclmpi.parallel.guard import guard
 from aclmpi.parallel.signals import stop_requests
 from aclmpi.parallel.world import World
+from aclmpi.results.predictions import Predictions
+
+if TYPE_CHECKING:
+    import torch
 
 PathLike = str | os.PathLike[str]
 
@@ -32,3 +36,29 @@ def run(
         folder = world.on_root(lambda: Path(out) if out else default_path(stem, resume))
         results = experiment.run(loaded, folder, resume, world, Console(False), stop)
     return results | {"folder": str(folder)}
+
+
+def predict(
+    run: PathLike, data: PathLike, client: str | None = None, method: str | None = None
+) -> Predictions:
+    """As `aclmpi predict`: the labels and probabilities for the examples in the file `data`."""
+    from aclmpi import prediction
+    from aclmpi.results.stored import StoredRun
+
+    return prediction.predict(StoredRun(run), Path(data), client, method)[0]
+
+
+def join(run: PathLike, data: PathLike, client: str) -> dict[str, Any]:
+    """As `aclmpi join`. The result's "models" has the client's model under each method."""
+    from aclmpi import joining
+    from aclmpi.results.stored import StoredRun
+
+    return joining.join(StoredRun(run), Path(data), client)
+
+
+def load_model(run: PathLike, client: str, method: str | None = None) -> "torch.nn.Module":
+    """The client's model in evaluation mode: standardised inputs in, logits with its prior out."""
+    from aclmpi import prediction
+    from aclmpi.results.stored import StoredRun
+
+    return prediction.client_model(StoredRun(run), client, method)

@@ -1,13 +1,14 @@
 """Arguments in; one message and an exit code out."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from aclmpi.commands import IN_ONE_PROCESS, ON_ALL_RANKS, relaunch
 from aclmpi.console import Console, printable
 from aclmpi.errors import InputError, RunError
 from aclmpi.parallel.guard import guard
@@ -29,6 +30,16 @@ class Parser(argparse.ArgumentParser):
 def _speaks() -> bool:
     """Whether this is the launcher's first process, which is known before MPI starts."""
     return (launcher() or ("", 1, 0))[2] == 0
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 1 up")
+    return int(text)
+
+
+def _counts(text: str) -> list[int]:
+    return sorted(set(map(_count, text.split(","))))
 
 
 def build_parser() -> Parser:
@@ -59,6 +70,21 @@ def build_parser() -> Parser:
     run = command("run", "plan, train and score every method", configured=True)
     run.add_argument("--resume", action="store_true", help="go on from the last checkpoint, if any")
     command("plan", "find groups and weights, with no training", configured=True)
+    predict = command("predict", "label new examples with a client's model")
+    join = command("join", "give a new client a model, with no retraining")
+    for sub, text in ((predict, "examples"), (join, "the client's labelled examples")):
+        sub.add_argument("run", type=Path, metavar="RUN", help="a run folder")
+        sub.add_argument("input", type=Path, metavar="INPUT", help=f"{text}, in the run's format")
+        sub.add_argument("--client", required=sub is join, metavar="NAME")
+    predict.add_argument("--method", metavar="M", help="default: auto, if the run has it")
+    predict.add_argument("--out", type=Path, metavar="FILE", help="default: standard output")
+    report = command("report", "write a run's report again, or compare runs and seeds")
+    report.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    report.add_argument("--out", type=Path, metavar="FILE")
+    scale = command("scale", "measure strong and weak scaling", configured=True)
+    scale.add_argument("--ranks", type=_counts, default=[1, 2], help="such as 1,2,4")
+    scale.add_argument("--steps", type=_count, default=5, help="steps in each of five timings")
+    command("doctor", "check MPI, hosts, threads, GPUs and solvers")
     return parser
 
 
@@ -73,24 +99,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def _experiment(args: argparse.Namespace, world: World, console: Console, stop: list[int]) -> None:
-    from aclmpi.config import load_config
-
-    config = world.on_root(partial(load_config, args.config, args.overrides))
-    from aclmpi import experiment
-    from aclmpi.results.folder import default_path
-
-    resume = args.command == "run" and args.resume
-    stem = args.config.stem + ("-plan" if args.command == "plan" else "")
-    out = args.out or world.on_root(partial(default_path, stem, resume))
-    if args.command == "run":
-        results = experiment.run(config, out, resume, world, console, stop)
-    else:
-        results = experiment.plan(config, out, world, console)
-    console.closing_table(results)
-    console.say(f"Saved in {out}, after {results['seconds']['total']:.1f} s.")
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     speaks = _speaks()
     for stream in (sys.stdout, sys.stderr):
@@ -98,15 +106,24 @@ def main(argv: Sequence[str] | None = None) -> int:
             reconfigure(errors="backslashreplace")
     try:
         args = parse(argv)
-        with stop_requests() if args.command == "run" else nullcontext([]) as stop:
+        if args.command in IN_ONE_PROCESS:
+            if speaks:
+                IN_ONE_PROCESS[args.command](args, Console(True))
+            return 0
+        if args.command == "scale" and args.ranks[-1] > 1 and launcher() is None:
+            relaunch(args, list(sys.argv[1:] if argv is None else argv))
+        with stop_requests() if args.command == "run" else nullcontext([]) as args.stop:
             world = World()
             speaks = world.is_root
             with guard(world):
-                _experiment(args, world, Console(speaks), stop)
+                ON_ALL_RANKS[args.command](args, world, Console(speaks))
     except RunError as error:
         if speaks:
             print(f"aclmpi: {printable(str(error))}", file=sys.stderr, flush=True)
         return error.exit_code
+    except BrokenPipeError:  # as in `aclmpi predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except KeyboardInterrupt:
         print("aclmpi: interrupted.", file=sys.stderr)
         return 1

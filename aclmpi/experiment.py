@@ -1,8 +1,7 @@
 """One run: load, plan, train, score, store. Every rank calls these functions."""
 
+import shutil
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,10 @@ from aclmpi.console import Console
 from aclmpi.parallel.world import World
 from aclmpi.preparation import prepared
 from aclmpi.results import summary
-from aclmpi.results.folder import RunFolder, claim
+from aclmpi.results.events import write_events
+from aclmpi.results.folder import RunFolder, claimed
+from aclmpi.results.spreadsheet import write_csv
+from aclmpi.results.stored import StoredRun
 from aclmpi.training.bench import Bench
 from aclmpi.training.trainer import Trainer, evaluation_steps
 
@@ -28,11 +30,12 @@ def run(
     config: Config, out: Path, resume: bool, world: World, console: Console, stop: list[int]
 ) -> Results:
     began = time.perf_counter()
-    with _claimed(out, resume, world) as folder, prepared(config, world, console) as bench:
+    with claimed(out, resume, world) as folder, prepared(config, world, console) as bench:
         loaded = time.perf_counter()
-        world.on_root(partial(folder.check_same, "run", bench.config, bench.federation))
+        world.on_root(partial(folder.check_same, "run", bench.config, bench.federation.record()))
         if world.on_root(partial(folder.has, "results.json")):
             console.say(f"{out} is already finished.")
+            world.on_root(partial(_tidy, folder))
             return world.on_root(partial(folder.read, "results.json"))
         plans = _plans("run", bench, folder, console)
         seconds = {"load": loaded - began, "plan": time.perf_counter() - loaded}
@@ -46,14 +49,13 @@ def run(
             seconds[phase] = sum(outcome.seconds[phase] for outcome in outcomes.values())
         hits = {method: outcomes[method].hits for method in plans}
         world.on_root(partial(folder.write_arrays, "scores.npz", hits))
-        results = _finish(bench, folder, methods, {"total": trainer.seconds, **seconds})
-        trainer.checkpoints.clear()
-        return results
+        _store_test_rows(bench, folder)
+        return _finish(bench, folder, methods, {"total": trainer.seconds, **seconds})
 
 
 def plan(config: Config, out: Path, world: World, console: Console) -> Results:
     began = time.perf_counter()
-    with _claimed(out, False, world) as folder, prepared(config, world, console) as bench:
+    with claimed(out, False, world) as folder, prepared(config, world, console) as bench:
         loaded = time.perf_counter()
         plans = _plans("plan", bench, folder, console)
         ended = time.perf_counter()
@@ -67,13 +69,6 @@ def plan(config: Config, out: Path, world: World, console: Console) -> Results:
         return _finish(bench, folder, methods, seconds)
 
 
-@contextmanager
-def _claimed(out: Path, resume: bool, world: World) -> Iterator[RunFolder]:
-    with ExitStack() as stack:
-        world.on_root(lambda: stack.enter_context(claim(out, resume)))
-        yield RunFolder(out)
-
-
 def _plans(command: str, bench: Bench, folder: RunFolder, console: Console) -> dict[str, Plan]:
     """The stored plans of a resumed run, or else new ones. The folder's first files follow."""
     world = bench.world
@@ -81,7 +76,7 @@ def _plans(command: str, bench: Bench, folder: RunFolder, console: Console) -> d
         return world.on_root(partial(load_plans, folder))
     survey = Survey(bench, console.say)
     plans = make_plans(survey)
-    world.on_root(partial(folder.begin, command, bench.config, bench.federation))
+    world.on_root(partial(folder.begin, command, bench.config, bench.federation.record()))
     world.on_root(partial(save_plans, folder, plans, survey.arrays))
     return plans
 
@@ -102,9 +97,24 @@ def _train(plans: dict[str, Plan], trainer: Trainer, console: Console) -> Result
             "seconds": outcome.seconds,
             "curves": summary.curves(outcome.losses, job.steps, marks, outcome.accuracies),
         }
+        events = folder.path / "tensorboard" / job.name
+        bench.world.on_root(partial(write_events, events, methods[job.name]["curves"]))
         so_far = {"clients": bench.federation.names, "methods": methods}
         bench.world.on_root(partial(folder.write, "results.partial.json", so_far))
     return {method: methods[method] for method in plans}
+
+
+def _store_test_rows(bench: Bench, folder: RunFolder) -> None:
+    """Which lines or files were held out, for the sources that make the split themselves."""
+    tested = [entry for part in bench.world.allgather(bench.federation.tested) for entry in part]
+    rows = (
+        (bench.federation.names[client], file, line)
+        for client, file, lines in sorted(tested, key=lambda entry: entry[:2])
+        for line in ([None] if lines is None else lines.tolist())
+    )
+    if tested:
+        header = ("client", "file", "line")
+        bench.world.on_root(partial(write_csv, folder.path / "test_rows.csv", header, rows))
 
 
 def _finish(bench: Bench, folder: RunFolder, methods: Results, seconds: Results) -> Results:
@@ -114,7 +124,17 @@ def _finish(bench: Bench, folder: RunFolder, methods: Results, seconds: Results)
         folder.write(
             "results.json", results | {"environment": where, "notes": bench.federation.notes}
         )
-        (folder.path / "results.partial.json").unlink(missing_ok=True)
+        _tidy(folder)
         return folder.read("results.json")
 
     return bench.world.on_root(write)
+
+
+def _tidy(folder: RunFolder) -> None:
+    """What follows results.json. A resumed run repeats it, in case it was cut short."""
+    from aclmpi.results.report import write_report
+
+    (folder.path / "results.partial.json").unlink(missing_ok=True)
+    shutil.rmtree(folder.path / "checkpoints", ignore_errors=True)
+    if not folder.has("report.html"):
+        write_report([StoredRun(folder.path)], folder.path / "report.html")

@@ -1,9 +1,164 @@
-"""`auto`: try many plans on a cheap stand-in for the network, and keep the best."""
+"""`auto`: score many plans with a cheap stand-in for the network, and keep the simplest good one.
 
-from aclmpi.algorithms.baselines import centralized
-from aclmpi.algorithms.plan import Plan
+It reads training examples only. docs/auto.md gives the steps.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from aclmpi.algorithms.plan import Plan, by_size
+from aclmpi.algorithms.recipe import capacities, modular_groups
 from aclmpi.algorithms.survey import Survey
+from aclmpi.collaboration.modularity import numbered
+from aclmpi.collaboration.weights import closed_form
+from aclmpi.errors import listing
+
+# The chance that any client is sent off alone when none would gain by it.
+FALSE_ALARMS = 0.05
+MIN_EVIDENCE = 10
+MAX_MIXED_ENTRIES = 2**18
+
+
+class Candidate(NamedTuple):
+    groups: np.ndarray
+    weights: csr_array
+    divergence: str | None
+    capacity: float | None
+    mixed: bool  # whether a group trains on its mean α*, rather than on its members alone
+    label_prior: bool
+    losses: np.ndarray
+    score: float
+
+    @property
+    def models(self) -> int:
+        return int(self.weights.shape[0])
 
 
 def auto(survey: Survey) -> Plan:
-    return centralized(survey)
+    clients = len(survey.sizes)
+    together, alone = (
+        _scored(survey, np.zeros(clients, np.int64)),
+        _scored(survey, np.arange(clients)),
+    )
+    divergences = {name: survey.divergence(name) for name in ("conditional", "joint")}
+    candidates = [together, *_grouped(survey, divergences), alone]
+    chosen, leavers = _without_losers(survey, _simplest_good(survey, candidates), alone)
+
+    divergence = chosen.divergence or "conditional"
+    survey.keep_profiles("auto", chosen.groups, divergence)
+    if survey.world.is_root:
+        survey.arrays["auto/divergence"] = matrix = divergences.pop(divergence)
+        divergences.clear()
+        if chosen.capacity:
+            survey.arrays["auto/weights"] = closed_form(matrix, survey.sizes, chosen.capacity)
+    names = [survey.federation.names[i] for i in leavers]
+    details = {
+        "divergence": divergence,
+        "capacity": chosen.capacity,
+        "mixed": chosen.mixed,
+        "better_alone": names,
+        "candidates": [_record(candidate) for candidate in candidates],
+    }
+    notes = _explanation(chosen, together, alone, len(candidates), names)
+    # Deep networks and lone clients gain from shared features. A shallow network that a whole
+    # group feeds does better from scratch.
+    warm = chosen.models > 1 and (survey.config.model.name != "mlp" or 2 * len(names) >= clients)
+    return Plan(chosen.groups, chosen.weights, chosen.label_prior, warm, False, details, notes)
+
+
+def _scored(
+    survey: Survey,
+    groups: np.ndarray,
+    mix: csr_array | None = None,
+    divergence: str | None = None,
+    capacity: float | None = None,
+) -> Candidate:
+    """With the label prior or without, whichever scores better."""
+    weights = by_size(groups, survey.sizes) if mix is None else mix
+    losses = survey.proxy.losses(groups, weights)
+    score, prior = min((survey.proxy.score(losses[prior]), prior) for prior in losses)
+    return Candidate(
+        groups, weights, divergence, capacity, mix is not None, prior, losses[prior], score
+    )
+
+
+def _grouped(survey: Survey, divergences: dict[str, np.ndarray]) -> Iterator[Candidate]:
+    clients, seen = len(survey.sizes), set()
+    for name, matrix in divergences.items():
+        for capacity in capacities(clients):
+            groups, mix = survey.world.on_root(
+                partial(modular_groups, survey, matrix, capacity, None)
+            )
+            if groups.max() == 0:
+                continue
+            if groups.max() + 1 < clients and groups.tobytes() not in seen:
+                seen.add(groups.tobytes())
+                yield _scored(survey, groups, None, name, capacity)
+            if clients < mix.nnz <= MAX_MIXED_ENTRIES:
+                yield _scored(survey, groups, mix, name, capacity)
+
+
+def _simplest_good(survey: Survey, candidates: list[Candidate]) -> Candidate:
+    """Of those that are as good as the best, the one with fewest models; unmixed first.
+
+    Groups are found on the same examples that score them, which flatters them a little. So one
+    model for all gets twice the margin.
+    """
+    best = min(candidates, key=lambda candidate: candidate.score)
+    for candidate in sorted(candidates, key=lambda c: (c.models, c.mixed, c.score)):
+        errors = survey.proxy.by_client(candidate.losses - best.losses).error
+        margin = max(round(float(np.linalg.norm(errors)) / len(errors), 9), 0.01 * best.score)
+        if candidate.score - best.score <= margin * (2 if candidate.models == 1 else 1):
+            return candidate
+    return best
+
+
+def _without_losers(
+    survey: Survey, chosen: Candidate, alone: Candidate
+) -> tuple[Candidate, list[int]]:
+    """Give a model of its own to each client that is clearly better off with one."""
+    harm = survey.proxy.by_client(chosen.losses - alone.losses)
+    threshold = NormalDist().inv_cdf(1 - FALSE_ALARMS / max(len(survey.sizes), 2))
+    losers = (harm.mean > threshold * harm.error + 0.01) & (survey.proxy.sizes >= MIN_EVIDENCE)
+    losers &= np.bincount(chosen.groups)[chosen.groups] > 1
+    if losers.any():
+        groups = numbered(np.where(losers, chosen.models + np.arange(len(losers)), chosen.groups))
+        parted = _scored(survey, groups, None, chosen.divergence, chosen.capacity)
+        if parted.score < chosen.score:
+            chosen = parted
+    single = (np.bincount(chosen.groups) == 1) & (np.diff(chosen.weights.indptr) == 1)
+    return chosen, np.flatnonzero(single[chosen.groups]).tolist() if chosen.models > 1 else []
+
+
+def _record(candidate: Candidate) -> dict[str, object]:
+    keys = ("models", "divergence", "capacity", "mixed", "label_prior", "score")
+    return {key: getattr(candidate, key) for key in keys}
+
+
+def _explanation(
+    chosen: Candidate, together: Candidate, alone: Candidate, tried: int, leavers: list[str]
+) -> list[str]:
+    clients = len(chosen.groups)
+    if chosen.models == 1:
+        what = "One model for all: no grouping did clearly better"
+    elif len(leavers) == clients:
+        what = "A model for each client: they differ too much to share one"
+    elif chosen.divergence:
+        what = f"{chosen.models} groups, by the {chosen.divergence} divergence at λ = {chosen.capacity:g}"
+    else:
+        what = "One model for most clients"
+    notes = [
+        f"{what}. Label prior {'on' if chosen.label_prior else 'off'}.",
+        f"Cross-validated loss {chosen.score:.3f}, against {together.score:.3f} for one model "
+        f"and {alone.score:.3f} alone ({tried} plans tried).",
+    ]
+    if 0 < len(leavers) < clients:
+        notes.append(f"Better alone: {listing(leavers)}.")
+    if clients > 1000:
+        notes.append("The groups come from the large planner, which forms neither U nor the SDP.")
+    return notes

@@ -68,9 +68,7 @@ def load_plans(folder: RunFolder) -> dict[str, Plan]:
     plans = {}
     for method, record in folder.read("plan.json")["methods"].items():
         groups = np.array(record.pop("groups"))
-        parts = folder.arrays("plan.npz", f"{method}/model_weights/")
-        shape = (len(parts["indptr"]) - 1, len(groups))
-        weights = csr_array((parts["data"], parts["indices"], parts["indptr"]), shape=shape)
+        weights = folder.model_weights(method, len(groups))
         fields = {key: record.pop(key) for key in ("label_prior", "warm", "brief", "notes")}
         plans[method] = Plan(groups, weights, details=record, **fields)
     return plans

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from aclmpi.collaboration.grouping import Grouping, mean_weights
+from aclmpi.collaboration.grouping import Grouping
 from aclmpi.collaboration.modularity import numbered
 
 TOLERANCE = 1e-6
@@ -11,15 +11,15 @@ TOLERANCE = 1e-6
 def by_clustering(
     weights: np.ndarray, count: int, *, gamma: float, beta: float, t: float, epsilon: float
 ) -> Grouping:
-    rows = weights.astype(np.float64)
-    distance = distances(rows, rows)
-    np.fill_diagonal(distance, 0)
+    distance = distances(weights.astype(np.float64))
     cost = distance[:, k_median(distance, count)].min(1).sum()
     # With identical rows the cost is 0, and "closer than 0" must still join them.
-    critical = max(gamma * cost / len(rows) / (beta * t * epsilon), TOLERANCE)
+    critical = max(gamma * cost / len(weights) / (beta * t * epsilon), TOLERANCE)
     groups = peel(distance < 2 * critical, count)
 
-    to_centres = np.sort(distances(rows, mean_weights(rows, groups)), 1)
+    members = [np.flatnonzero(groups == group) for group in range(groups.max() + 1)]
+    centres = [some[distance[np.ix_(some, some)].sum(1).round(9).argmin()] for some in members]
+    to_centres = np.sort(distance[:, centres], 1)
     bad = to_centres[:, 0] >= critical
     if to_centres.shape[1] > 1:
         bad |= to_centres[:, 1] - to_centres[:, 0] <= t / 2 * critical
@@ -33,10 +33,10 @@ def by_clustering(
     return Grouping(groups, bad, details, notes)
 
 
-def distances(some: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Euclidean, between rows."""
-    squared = np.square(some).sum(1)[:, None] + np.square(others).sum(1) - 2 * (some @ others.T)
-    return np.sqrt(squared.clip(0))
+def distances(rows: np.ndarray) -> np.ndarray:
+    """Euclidean, between every two rows."""
+    products = rows @ rows.T
+    return np.sqrt((np.diag(products)[:, None] + np.diag(products) - 2 * products).clip(0))
 
 
 def k_median(distance: np.ndarray, count: int) -> list[int]:

@@ -75,7 +75,10 @@ class ShiftConfig(Section):
 
 class DataConfig(Section):
     source: Annotated[
-        Literal["digits", "mnist", "fashion-mnist", "cifar10", "cifar100", "arrays"], Keyword
+        Literal[
+            "digits", "mnist", "fashion-mnist", "cifar10", "cifar100", "arrays", "table", "images"
+        ],
+        Keyword,
     ]
     path: Path | None = None
     evaluate: Annotated[Literal["test", "validation"], Keyword] = "test"
@@ -91,6 +94,24 @@ class DataConfig(Section):
     split: Annotated[SplitConfig, _short_for("kind")] = SplitConfig()
     shift: Annotated[ShiftConfig, _short_for("kind")] = ShiftConfig()
     coarse: bool = False
+    label: str | None = None
+    client: str | None = None
+    test_column: str | None = None
+    test_share: Annotated[Real, Field(gt=0, le=0.9)] = 0.25
+    ignore: Annotated[list[str], Several] = []
+    numeric: Annotated[list[str], Several] = []
+    categorical: Annotated[list[str], Several] = []
+    missing: Annotated[list[str], Several] = []
+    decimal: Annotated[Literal["point", "comma"] | None, Keyword] = None
+    header: bool = True
+    sheet: str | None = None
+    match_case: bool = False
+    image_size: Annotated[Count, Field(ge=8, le=1024)] = 32
+
+    @model_validator(mode="before")
+    @classmethod
+    def _table_by_default(cls, keys: Any) -> Any:
+        return {"source": "table", **keys} if isinstance(keys, dict) and "label" in keys else keys
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -98,7 +119,15 @@ class DataConfig(Section):
         owners: dict[str, tuple[str, ...]] = dict.fromkeys(dealing, PUBLIC_SOURCES)
         if self.split.kind != "natural":
             owners["split"] = PUBLIC_SOURCES
-        self._only_with("source", {**owners, "coarse": ("cifar100",)})
+        columns = ("label", "client", "test_column", "ignore", "numeric", "categorical")
+        owners |= dict.fromkeys((*columns, "missing", "decimal", "header", "sheet"), ("table",))
+        owners |= dict.fromkeys(("test_share", "match_case"), ("table", "images"))
+        self._only_with("source", {**owners, "coarse": ("cifar100",), "image_size": ("images",)})
+        if self.source == "table" and not self.label:
+            raise ValueError("source 'table' needs 'label', the column to predict")
+        roles = [name.casefold() for name in (self.label, self.client, self.test_column) if name]
+        if len(set(roles)) < len(roles):
+            raise ValueError("'label', 'client' and 'test_column' must be different columns")
         if self.source in PUBLIC_SOURCES and self.split.kind == "natural":
             raise ValueError(f"{self.source} has no natural clients; choose another split")
         if self.source not in PUBLIC_SOURCES and self.path is None:

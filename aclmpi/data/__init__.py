@@ -1,12 +1,14 @@
 """Sources, splits and shifts: from files to the clients that each rank holds."""
 
 from importlib import import_module
+from pathlib import Path
 
 from aclmpi.config import DataConfig
+from aclmpi.data.encoding import Encoding, NewData
 from aclmpi.data.federation import Federation, federate
 from aclmpi.parallel.world import World
 
-# Each source's module has `load(config, seed, world) -> Holdings`, and is imported on use.
+# Each source's module has `load` and `read_new`, and is imported on use.
 SOURCES = {
     "digits": "public",
     "mnist": "public",
@@ -14,6 +16,8 @@ SOURCES = {
     "cifar10": "public",
     "cifar100": "public",
     "arrays": "arrays",
+    "table": "table",
+    "images": "images",
 }
 
 
@@ -21,3 +25,9 @@ def load_federation(config: DataConfig, seed: int, world: World) -> Federation:
     """Collective. Each rank ends up with its own clients' examples and no others."""
     source = import_module(f"aclmpi.data.{SOURCES[config.source]}")
     return federate(source.load(config, seed, world), config, seed, world)
+
+
+def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool) -> NewData:
+    """Further examples for a finished run, read as that run read its own."""
+    source = import_module(f"aclmpi.data.{SOURCES[config.source]}")
+    return source.read_new(path, config, encoding, labelled)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from aclmpi.config import DataConfig
+from aclmpi.data.encoding import Encoding, NewData
 from aclmpi.data.federation import Client, Holdings
 from aclmpi.data.folders import Entry, file_size, share_out, visible
 from aclmpi.data.formats import damaged
@@ -22,6 +23,32 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
     with world.agreement():
         clients = [_client(entry.path) for entry in entries]
     return Holdings(names, owners, clients)
+
+
+def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool) -> NewData:
+    """Reads `x` and `y`; failing those, the training part if `labelled`, and else the test part."""
+    arrays, part = read_arrays(path), "train" if labelled else "test"
+    keys = ["x", "y"] if "x" in arrays else [f"x_{part}", f"y_{part}"]
+    if missing := [key for key in keys[: 1 + labelled] if key not in arrays]:
+        raise InputError(
+            f"{path} lacks {listing(missing)}. Save an .npz with {listing(keys[: 1 + labelled])}."
+        )
+    x, y = inputs(arrays[keys[0]], f"{path}: {keys[0]}"), None
+    if list(x.shape[1:]) != encoding.shape:
+        raise InputError(
+            f"{path} has examples of shape {x.shape[1:]}, and the run took "
+            f"{tuple(encoding.shape)}. Give the same shape."
+        )
+    if labelled:
+        labels = _labelled(arrays, keys[0], keys[1], path)[1].tolist()
+        known = {label: number for number, label in enumerate(encoding.labels)}
+        if unknown := sorted(set(labels) - known.keys()):
+            raise InputError(
+                f"{path} has the label {listing(unknown)}, and the run knows "
+                f"{listing(encoding.labels, 10)}. Remove those examples, or train again."
+            )
+        y = np.array([known[label] for label in labels])
+    return NewData(x, y, "row", list(range(len(x))))
 
 
 def _scan(folder: Path) -> list[Entry]:
@@ -50,10 +77,10 @@ def _client(path: Path) -> Client:
     arrays = read_arrays(path)
     if missing := [key for key in Client._fields if key not in arrays]:
         raise InputError(f"{path} lacks {listing(missing)}. Save {listing(Client._fields)} in it.")
-    x_train, y_train = labelled(arrays, "x_train", "y_train", path)
+    x_train, y_train = _labelled(arrays, "x_train", "y_train", path)
     if arrays["x_test"].size == 0 == arrays["y_test"].size:
         return Client(x_train, y_train, x_train[:0], y_train[:0])
-    x_test, y_test = labelled(arrays, "x_test", "y_test", path)
+    x_test, y_test = _labelled(arrays, "x_test", "y_test", path)
     if x_test.shape[1:] != x_train.shape[1:]:
         raise InputError(
             f"{path}: x_train has the shape {arrays['x_train'].shape} and x_test "
@@ -62,7 +89,7 @@ def _client(path: Path) -> Client:
     return Client(x_train, y_train, x_test, y_test)
 
 
-def labelled(
+def _labelled(
     arrays: dict[str, np.ndarray], x_key: str, y_key: str, path: Path
 ) -> tuple[np.ndarray, np.ndarray]:
     x, y = inputs(arrays[x_key], f"{path}: {x_key}"), arrays[y_key]

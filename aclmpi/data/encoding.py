@@ -1,14 +1,27 @@
 """How stored examples become a model's input, and its outputs become labels again."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 # A rare value of a nearly constant feature would otherwise be hundreds of deviations out.
 MAX_DEVIATIONS = 10.0
+
+
+class NewData(NamedTuple):
+    """Examples for a finished run. `ids` say which `kind` of thing each is: line, file or row."""
+
+    x: np.ndarray
+    y: np.ndarray | None  # class numbers
+    kind: str
+    ids: list[Any]
+    clients: np.ndarray | None = None
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

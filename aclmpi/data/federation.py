@@ -1,7 +1,7 @@
 """What every rank knows of all clients, and the examples of its own."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,10 @@ MAX_CLASSES = 1000
 MAX_CLIENTS = 20_000
 
 
+# Where a client's test examples came from: its number, a file, and the lines if it has any.
+Tested = tuple[int, str, np.ndarray | None]
+
+
 class Client(NamedTuple):
     """Inputs are (n, features) or (n, height, width, channels); labels are as the user has them."""
 
@@ -27,7 +31,10 @@ class Client(NamedTuple):
 
 @dataclass(frozen=True)
 class Holdings:
-    """What a source returns. `clients` are this rank's, in the order of `names`."""
+    """What a source returns. `clients` are this rank's, in the order of `names`.
+
+    A source that gives `labels` has already replaced each label by its place among them.
+    """
 
     names: list[str]
     owners: np.ndarray
@@ -38,6 +45,7 @@ class Holdings:
     validation: bool = False  # the source has already put validation data in place of test data
     reader: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    tested: list[Tested] = field(default_factory=list)
 
 
 class Examples(NamedTuple):
@@ -66,6 +74,17 @@ class Federation:
     encoding: Encoding
     true_groups: np.ndarray | None
     notes: list[str]
+    tested: list[Tested]  # of this rank's clients
+
+    def record(self) -> dict[str, Any]:
+        """What a run stores of its data: enough to use its models, and to know the data again."""
+        return {
+            "clients": self.names,
+            "label_counts": self.label_counts.tolist(),
+            "test_sizes": self.test_sizes.tolist(),
+            "digests": self.digests,
+            "encoding": asdict(self.encoding),
+        }
 
 
 def log_prior(counts: np.ndarray) -> np.ndarray:
@@ -81,6 +100,16 @@ def check_client_count(count: int) -> None:
         )
 
 
+def held_out(y: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
+    """Which examples to keep from training: `share` of them, rounded down, spread over the classes."""
+    order = rng.permutation(len(y))
+    order = order[np.argsort(y[order], kind="stable")]
+    count = int(len(y) * share + 1e-9)
+    held = np.zeros(len(y), bool)
+    held[order[((np.arange(count) + rng.random()) * len(y) / max(count, 1)).astype(int)]] = True
+    return held
+
+
 def federate(held: Holdings, config: DataConfig, seed: int, world: World) -> Federation:
     """Collective: agree on shapes, labels and scaling, from each client's summary."""
     mine = np.flatnonzero(held.owners == world.rank)
@@ -90,8 +119,10 @@ def federate(held: Holdings, config: DataConfig, seed: int, world: World) -> Fed
 
     shape = _common_shape(clients, [held.names[i] for i in mine], world)
     labels = held.labels or _common_labels(clients, world)
-    train = _joined([(c.x_train, c.y_train) for c in clients], shape, labels)
-    test = _joined([(c.x_test, c.y_test) for c in clients], shape, labels)
+    _check_labels(labels)
+    as_given = list(range(len(labels))) if held.labels else labels
+    train = _joined([(c.x_train, c.y_train) for c in clients], shape, as_given)
+    test = _joined([(c.x_test, c.y_test) for c in clients], shape, as_given)
 
     def everyones(rows: list[Any], width: int, dtype: Any) -> np.ndarray:
         return world.allgather_rows(np.array(rows, dtype).reshape(-1, width), held.owners)
@@ -102,7 +133,9 @@ def federate(held: Holdings, config: DataConfig, seed: int, world: World) -> Fed
     test_sizes = world.allgather_rows(np.diff(test.starts), held.owners)
     digests = everyones([_digest(*train.of(s), *test.of(s)) for s in slots], 8, np.uint8)
     if not test_sizes.any():
-        raise InputError("No client has a test example, so nothing could be scored. Add some.")
+        raise InputError(
+            "No client has enough examples to keep some for testing, so nothing could be scored. Add examples, or merge small clients."
+        )
     if config.crop and (len(shape) == 1 or config.crop > min(shape[:2])):
         raise InputError(
             f"data.crop is {config.crop}, but the inputs have the shape {shape}. "
@@ -136,13 +169,14 @@ def federate(held: Holdings, config: DataConfig, seed: int, world: World) -> Fed
         ),
         true_groups=held.true_groups,
         notes=notes,
+        tested=held.tested if config.evaluate == "test" else [],
     )
 
 
 def _validating(client: Client, seed: int, number: int) -> Client:
     """The client with a fifth of its training examples in place of its test examples."""
     x, y = client.x_train, client.y_train
-    held = stream(seed, "validation", number).permutation(len(y)) < len(y) // 5
+    held = held_out(y, 0.2, stream(seed, "validation", number))
     return Client(x[~held], y[~held], x[held], y[held])
 
 
@@ -163,14 +197,17 @@ def _common_labels(clients: list[Client], world: World) -> list[Any]:
     labels = set().union(*world.allgather(seen))
     if len({isinstance(label, str) for label in labels}) > 1:
         raise InputError("Some clients' labels are text and others' numbers. Use one kind.")
+    return sorted(labels)
+
+
+def _check_labels(labels: list[Any]) -> None:
     if len(labels) > MAX_CLASSES:
         raise InputError(
             f"The labels take over {MAX_CLASSES:,} values. aclmpi predicts classes: "
             "check that these are the labels, or merge them into fewer."
         )
     if len(labels) < 2:
-        raise InputError(f"Every label is '{labels.pop()}'. Give examples of two classes or more.")
-    return sorted(labels)
+        raise InputError(f"Every label is '{labels[0]}'. Give examples of two classes or more.")
 
 
 def _joined(

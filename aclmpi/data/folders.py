@@ -1,6 +1,5 @@
 """Sources with a file or a folder for each client, which not every host need have."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from aclmpi.data.federation import check_client_count
+from aclmpi.data.names import natural_order
 from aclmpi.errors import InputError
 from aclmpi.parallel.placement import place
 from aclmpi.parallel.world import World
@@ -17,12 +17,6 @@ class Entry(NamedTuple):
     name: str
     path: Path
     size: int
-
-
-def natural_order(name: str) -> tuple[list[tuple[str, int]], str]:
-    """Sorts 'site2' before 'site10', whatever the letter case."""
-    parts = re.findall(r"(\D*)(\d{0,18})", name.casefold())
-    return [(text, int(digits or -1)) for text, digits in parts], name
 
 
 def visible(folder: Path) -> list[Path]:

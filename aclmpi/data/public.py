@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from aclmpi.config import DataConfig
+from aclmpi.data.arrays import read_new
 from aclmpi.data.catalogue import locate
 from aclmpi.data.federation import Client, Holdings, check_client_count
 from aclmpi.data.formats import ImageFile
@@ -13,6 +14,8 @@ from aclmpi.data.splits import blocks, deal
 from aclmpi.errors import InputError
 from aclmpi.parallel.placement import place
 from aclmpi.parallel.world import World
+
+__all__ = ["load", "read_new"]
 
 
 @dataclass(frozen=True)

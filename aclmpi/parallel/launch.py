@@ -1,6 +1,8 @@
 """Whether the launcher and the MPI library understood each other."""
 
 import os
+import shutil
+import sys
 
 from aclmpi.errors import InputError
 
@@ -33,3 +35,17 @@ def check_launch(world_size: int, library: str) -> None:
     raise InputError(
         f"{name} started {count} processes, but {library} sees each as a world of size 1. {fix}."
     )
+
+
+def find_mpirun(beside_python: bool = True) -> str | None:
+    """The one in this virtual environment belongs to the library that mpi4py prefers."""
+    folders = [os.path.dirname(sys.executable)] * beside_python + [os.environ.get("PATH", "")]
+    if "MPI4PY_LIBMPI" in os.environ or "MPI4PY_MPIABI" in os.environ:
+        folders.reverse()
+    path = os.pathsep.join(folders)
+    return shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path)
+
+
+def own_environment() -> dict[str, str]:
+    """For a child mpirun: Python's copy, which lacks what MPI's start added to this process."""
+    return dict(os.environ)

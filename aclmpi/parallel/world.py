@@ -146,8 +146,8 @@ class World:
         """The world of the first `count` ranks. The others get None, and sleep until it ends."""
         inside = self.rank < count
         comm = self.comm.Split(0 if inside else self.mpi.UNDEFINED, self.rank)
-        yield World(comm) if inside else None
-        self.rest()
+        with self.agreement():
+            yield World(comm) if inside else None
         if inside:
             comm.Free()
 

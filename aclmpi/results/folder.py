@@ -4,7 +4,6 @@ Only rank 0 touches it, so the other hosts need not see it. docs/run-folder.md h
 """
 
 import contextlib
-import dataclasses
 import itertools
 import zipfile
 from collections.abc import Iterator
@@ -16,17 +15,18 @@ import yaml
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from aclmpi.config import Config, differences
-from aclmpi.data.federation import Federation
 from aclmpi.errors import InputError, listing
+from aclmpi.parallel.world import World
 from aclmpi.results.files import atomically, read_json, write_bytes, write_json, writing
 
 FORMAT = 1
 CONTENTS = (
     *("run.json", "config.yaml", "results.json", "plan.json", "plan.npz", "scores.npz"),
-    *("models", "checkpoints", "tensorboard", "report.html", "test_rows.csv"),
+    *("models", "checkpoints", "tensorboard", "report.html", "test_rows.csv", "scaling.csv"),
 )
 # These change where or how fast a run goes, and not what it computes.
 FREE_ON_RESUME = ("data.path", "train.device", "train.overlap", "train.checkpoint_seconds")
@@ -77,22 +77,19 @@ class RunFolder:
         with atomically(self.path / name) as file:
             np.savez(file, **arrays)
 
-    def begin(self, command: str, config: Config, federation: Federation) -> None:
-        """Record what this run is."""
-        record = {
-            "command": command,
-            "config": config.plain(),
-            "clients": federation.names,
-            "label_counts": federation.label_counts.tolist(),
-            "test_sizes": federation.test_sizes.tolist(),
-            "digests": federation.digests,
-            "encoding": dataclasses.asdict(federation.encoding),
-        }
-        self.write("run.json", record)
+    def model_weights(self, method: str, clients: int) -> csr_array:
+        """(models, clients): the weight of each client's loss in each model."""
+        parts = self.arrays("plan.npz", f"{method}/model_weights/")
+        shape = (len(parts["indptr"]) - 1, clients)
+        return csr_array((parts["data"], parts["indices"], parts["indptr"]), shape=shape)
+
+    def begin(self, command: str, config: Config, data: dict[str, Any]) -> None:
+        """Record what this run is. `data` describes its clients."""
+        self.write("run.json", {"command": command, "config": config.plain(), **data})
         text = yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True)
         write_bytes(self.path / "config.yaml", text.encode())
 
-    def check_same(self, command: str, config: Config, federation: Federation) -> None:
+    def check_same(self, command: str, config: Config, data: dict[str, Any]) -> None:
         """Refuse to resume a run with anything but its own config and data."""
         if not self.has("run.json"):
             return
@@ -101,20 +98,29 @@ class RunFolder:
             raise InputError(f"{self.path} holds a plan, not a run. Choose another --out.")
         changes = differences(record["config"], config.plain())
         changes = [change for change in changes if change.split()[0] not in FREE_ON_RESUME]
-        if changes := changes or _data_changes(record, federation):
+        if changes := changes or _data_changes(record, data):
             raise InputError(
                 f"Cannot resume {self.path}: {listing(changes)}. Undo the change, or start a "
                 "new run with another --out."
             )
 
 
-def _data_changes(record: dict[str, Any], federation: Federation) -> list[str]:
+def _data_changes(record: dict[str, Any], data: dict[str, Any]) -> list[str]:
     old = dict(zip(record["clients"], record["digests"], strict=True))
-    new = dict(zip(federation.names, federation.digests, strict=True))
+    new = dict(zip(data["clients"], data["digests"], strict=True))
     changes = [f"client '{name}' is gone" for name in old if name not in new]
     changes += [f"client '{name}' is new" for name in new if name not in old]
-    if record["encoding"]["labels"] != federation.encoding.labels:
+    if record["encoding"]["labels"] != data["encoding"]["labels"]:
         changes.append(f"the labels were {listing(record['encoding']['labels'])}")
+    # A table's scales are shared, so one changed cell changes every client's digest.
+    if record["encoding"]["reader"] != data["encoding"]["reader"]:
+        was, now = (
+            {f["name"]: f for f in d["encoding"]["reader"].get("features", [])}
+            for d in (record, data)
+        )
+        changes += [
+            f"column '{name}' changed" for name in was | now if was.get(name) != now.get(name)
+        ]
     return changes or [f"the data of client '{n}' changed" for n in old if old[n] != new[n]]
 
 
@@ -128,8 +134,15 @@ def default_path(stem: str, resume: bool) -> Path:
 
 
 @contextlib.contextmanager
-def claim(path: Path, resume: bool) -> Iterator[None]:
-    """Hold `path` for this job alone. If the job writes nothing, no folder is left behind."""
+def claimed(path: Path, resume: bool, world: World) -> Iterator[RunFolder]:
+    """Collective: hold `path` for this job alone. If it writes nothing, no folder is left behind."""
+    with contextlib.ExitStack() as stack:
+        world.on_root(lambda: stack.enter_context(_claim(path, resume)))
+        yield RunFolder(path)
+
+
+@contextlib.contextmanager
+def _claim(path: Path, resume: bool) -> Iterator[None]:
     lock = FileLock(path / ".lock", timeout=0)
     with writing(path):
         created = [folder for folder in (path, *path.parents) if not folder.exists()]

@@ -100,9 +100,6 @@ class Checkpoints:
         """Of a model that the loaded checkpoint was training."""
         return self.world.on_root(lambda: load_file(_snapshot_path(self._latest or Path(), number)))
 
-    def clear(self) -> None:
-        self.world.on_root(partial(shutil.rmtree, self.root, ignore_errors=True))
-
     def _all(self) -> list[Path]:
         return sorted(self.root.glob("[0-9]" * 8))
 

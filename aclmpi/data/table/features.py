@@ -1,0 +1,83 @@
+"""From a table's columns to a model's inputs, by a list of features that a run stores."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from aclmpi.config import DataConfig
+from aclmpi.data.table.cells import Digits, Words, digits, numbers, words
+from aclmpi.data.table.sheets import Sheet
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A number, standardised, or else one input for each of `categories` ("" is missing).
+
+    A missing number is the mean, and is flagged by a second input if `flagged`. A category
+    that is not listed sets none of its column's inputs.
+    """
+
+    key: str
+    name: str
+    mean: float = 0.0
+    std: float = 1.0
+    flagged: bool = False
+    categories: list[str] | None = None
+
+    @property
+    def width(self) -> int:
+        return 1 + self.flagged if self.categories is None else len(self.categories)
+
+
+@dataclass
+class Table:
+    """A sheet whose columns are parsed when first needed."""
+
+    sheet: Sheet
+    config: DataConfig
+    _digits: dict[str, Digits] = field(default_factory=dict)
+    _numbers: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def digits(self, key: str) -> Digits:
+        if key not in self._digits:
+            self._digits[key] = digits(self.sheet.columns[key], self.config)
+        return self._digits[key]
+
+    @cached_property
+    def proven_marks(self) -> set[str]:
+        parsed = map(self.digits, self.sheet.columns)
+        return set().union(*(c.marks() for c in parsed if c.other.mean() < 0.5))
+
+    def numbers(self, key: str) -> np.ndarray:
+        if key not in self._numbers:
+            self._numbers[key] = numbers(
+                self.sheet, key, self.digits(key), self.proven_marks, self.config
+            )
+        return self._numbers[key]
+
+    def words(self, key: str) -> Words:
+        return words(self.sheet.columns[key], self.config)
+
+    def encoded(
+        self, features: list[Feature], rows: np.ndarray
+    ) -> tuple[np.ndarray, dict[str, set[str]]]:
+        """The inputs of `rows`, and by column name the categories that no feature lists."""
+        x = np.zeros((len(rows), sum(feature.width for feature in features)), np.float32)
+        unseen, at = {}, 0
+        for feature in features:
+            if feature.categories is None:
+                values = self.numbers(feature.key)[rows]
+                x[:, at] = np.nan_to_num((values - feature.mean) / feature.std).clip(-1e6, 1e6)
+                if feature.flagged:
+                    x[:, at + 1] = np.isnan(values)
+            else:
+                column = self.words(feature.key)
+                places = column.numbered(feature.categories)[rows]
+                x[np.flatnonzero(places >= 0), at + places[places >= 0]] = 1
+                if strangers := {
+                    spelling for key, spelling in column.tally(rows[places < 0]) if key
+                }:
+                    unseen[feature.name] = strangers
+            at += feature.width
+        return x, unseen

@@ -1,0 +1,230 @@
+"""A table's rows as clients, each split into training and test examples."""
+
+import dataclasses
+import re
+import zlib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from aclmpi.config import DataConfig
+from aclmpi.data.federation import Client, Holdings, check_client_count, held_out
+from aclmpi.data.folders import Entry, file_size, share_out, visible
+from aclmpi.data.names import column_key, natural_order, value_key
+from aclmpi.data.table.cells import Words, usual_spellings, words
+from aclmpi.data.table.features import Table
+from aclmpi.data.table.profiling import Part, choose_features, spelling_notes
+from aclmpi.data.table.sheets import Sheet, read_sheet, table_stem
+from aclmpi.errors import InputError, listing
+from aclmpi.parallel.placement import place
+from aclmpi.parallel.world import World
+from aclmpi.results.files import checksum
+from aclmpi.seeding import stream
+
+MAX_VALUES = 2**30
+TRAIN_WORDS = ("train", "training", "false", "no", "0")
+TEST_WORDS = ("test", "testing", "true", "yes", "1")
+
+# A table, this rank's rows of it, and the client of each.
+Share = tuple[Table, np.ndarray, np.ndarray]
+
+
+def load(config: DataConfig, seed: int, world: World) -> Holdings:
+    assert config.path and config.label
+    in_folder = any(world.allgather(config.path.is_dir()))
+    names, owners, shares, notes = (_from_folder if in_folder else _from_file)(config, world)
+    sheets = [table.sheet for table, *_ in shares]
+    notes = sorted(set().union(*world.allgather({n for s in sheets for n in s.notes}))) + notes
+    notes = notes[:10] + [f"{len(notes) - 10} more such notes are not shown."] * (len(notes) > 10)
+
+    label = column_key(config.label)
+    label_keys, labels = _labels(shares, label, config, world, notes)
+    with world.agreement():
+        targets = [table.words(label).numbered(label_keys) for table, *_ in shares]
+        parts = [
+            Part(*share, ~_test_rows(share, y[share[1]], names, config, seed))
+            for share, y in zip(shares, targets, strict=True)
+        ]
+    features, found = choose_features(parts, _feature_columns(sheets, config, world), config, world)
+    notes += found
+    width = sum(feature.width for feature in features)
+    if world.max(np.array([sum(len(part.rows) for part in parts)]))[0] * width > MAX_VALUES:
+        raise InputError(
+            f"With {width:,} inputs a row, a rank would hold over {MAX_VALUES:,} values. "
+            "Use more ranks, or list columns with many categories in data.ignore."
+        )
+
+    clients, tested, unseen = [], [], set()
+    for part, y in zip(parts, targets, strict=True):
+        order = np.lexsort((~part.training, part.clients))
+        rows, training = part.rows[order], part.training[order]
+        x, strangers = part.table.encoded(features, rows)
+        unseen.update(strangers)
+        numbers, starts, sizes = np.unique(
+            part.clients[order], return_index=True, return_counts=True
+        )
+        for number, start, end in zip(numbers, starts, starts + sizes, strict=True):
+            cut = start + training[start:end].sum()
+            clients.append(Client(x[start:cut], y[rows[start:cut]], x[cut:end], y[rows[cut:end]]))
+            sheet = part.table.sheet
+            tested.append((int(number), sheet.path.name, sheet.lines[rows[cut:end]]))
+    if columns := sorted(set().union(*world.allgather(unseen))):
+        notes.append(
+            f"Categories that training did not see count as none of the known: in {listing(columns)}."
+        )
+    reader = {"features": [dataclasses.asdict(f) for f in features], "label_keys": label_keys}
+    return Holdings(
+        names, owners, clients, labels, scaled=True, reader=reader, notes=notes, tested=tested
+    )
+
+
+def labelled_rows(sheet: Sheet, config: DataConfig) -> Sheet:
+    """The sheet without the rows that have no label, and a note of them."""
+    key = sheet.require(config.label or "", "data.label")
+    unlabelled = words(sheet.columns[key], config).numbered([""]) == 0
+    if unlabelled.all():
+        raise InputError(f"{sheet.path}: column '{sheet.names[key]}' is empty. Fill in the labels.")
+    if unlabelled.any():
+        lines = listing(sheet.lines[unlabelled])
+        sheet.notes.append(f"{sheet.path.name}: left out for want of a label: line {lines}.")
+    return sheet.rows(~unlabelled)
+
+
+def client_words(sheet: Sheet, config: DataConfig) -> Words:
+    """Only an empty cell is missing here: NA may well be a region."""
+    key = sheet.require(config.client or "", "data.client")
+    column = words(sheet.columns[key], config.model_copy(update={"missing": []}), missing=[""])
+    if (nameless := column.numbered([""]) == 0).any():
+        raise InputError(f"{sheet.cell(key, nameless.argmax())}. Name a client in every row.")
+    return column
+
+
+def _table(path: Path, config: DataConfig) -> Table:
+    expected = [name for name in (config.label, config.client, config.test_column) if name]
+    return Table(labelled_rows(read_sheet(path, expected, config), config), config)
+
+
+def _from_file(
+    config: DataConfig, world: World
+) -> tuple[list[str], np.ndarray, list[Share], list[str]]:
+    assert config.path
+    with world.agreement():
+        table = _table(config.path, config)
+        if config.client is None:
+            raise InputError(
+                f"Set data.client to the column of {config.path.name} that names each row's "
+                f"client, one of: {listing(table.sheet.names.values(), 20)}."
+            )
+        column = client_words(table.sheet, config)
+    if world.size > 1 and len(set(world.allgather(checksum(config.path)))) > 1:
+        raise InputError(f"The hosts have different copies of {config.path}. Copy one to all.")
+    spellings = usual_spellings(column.tally())
+    keys = sorted(spellings, key=natural_order)
+    check_client_count(len(keys))
+    clients = column.numbered(keys)
+    owners = place(np.bincount(clients), world.size)
+    rows = np.flatnonzero(owners[clients] == world.rank)
+    names = [spellings[key][0] for key in keys]
+    return names, owners, [(table, rows, clients[rows])], spelling_notes(config.client, spellings)
+
+
+def _from_folder(
+    config: DataConfig, world: World
+) -> tuple[list[str], np.ndarray, list[Share], list[str]]:
+    assert config.path
+    if config.client:
+        raise InputError(
+            f"{config.path} is a folder, in which each file is a client. Remove data.client "
+            "(and list that column in data.ignore), or name one file."
+        )
+
+    def scan(folder: Path) -> list[Entry]:
+        return [Entry(stem, p, file_size(p)) for p in visible(folder) if (stem := table_stem(p))]
+
+    names, owners, entries = share_out(config.path, scan, "CSV, Parquet or Excel files", world)
+    shares = []
+    with world.agreement():
+        for number, entry in zip(np.flatnonzero(owners == world.rank), entries, strict=True):
+            table = _table(entry.path, config)
+            rows = np.arange(len(table.sheet.lines))
+            shares.append((table, rows, np.full(len(rows), number)))
+    return names, owners, shares, []
+
+
+def _feature_columns(sheets: list[Sheet], config: DataConfig, world: World) -> dict[str, str]:
+    """The name of each column that may be a feature. Every file must have them all."""
+    files = dict(
+        sorted(
+            item
+            for own in world.allgather({s.path: s.names for s in sheets})
+            for item in own.items()
+        )
+    )
+    everything = {key: name for names in reversed(files.values()) for key, name in names.items()}
+    header = Sheet(config.path or Path(), everything, dict.fromkeys(everything), np.zeros(0))
+    for setting in ("ignore", "numeric", "categorical"):
+        for name in getattr(config, setting):
+            header.require(name, f"data.{setting}")
+    special = (config.label, config.client, config.test_column, *config.ignore)
+    columns = {
+        k: n for k, n in everything.items() if k not in {column_key(s or "") for s in special}
+    }
+    for path, names in files.items():
+        if lacking := [name for key, name in columns.items() if key not in names]:
+            raise InputError(
+                f"{path} lacks the column {listing(lacking)}, which other files have. "
+                "Add it, or list it in data.ignore."
+            )
+    return columns
+
+
+def _labels(
+    shares: list[Share], key: str, config: DataConfig, world: World, notes: list[str]
+) -> tuple[list[str], list[Any]]:
+    """The labels' keys, and the labels as the user writes them."""
+    own: Counter[tuple[str, str]] = Counter()
+    for table, rows, _ in shares:
+        own.update(table.words(key).tally(rows))
+    if len(own) > 2000:  # enough for the refusal, without sending a whole column
+        own = Counter(dict(own.most_common(2000)))
+    spellings = usual_spellings(sum(world.allgather(own), Counter()))
+    numeric = [k for k in spellings if re.fullmatch(r"[+-]?[\d.,]*\d(e[+-]?\d+)?", k)]
+    whole = all(re.fullmatch(r"0|-?[1-9]\d{0,14}", k) for k in spellings)
+    if len(numeric) > (20 if whole else 10) and key not in map(column_key, config.categorical):
+        raise InputError(
+            f"The label '{config.label}' looks continuous: it has {len(numeric):,} different "
+            f"numbers, such as {listing(numeric[:3])}. aclmpi predicts classes: put the values "
+            "into a few bands, or list the column in data.categorical if each is a class."
+        )
+    notes += spelling_notes(config.label or "", spellings)
+    keys = sorted(spellings, key=int) if whole else sorted(spellings, key=natural_order)
+    return keys, [int(k) if whole else spellings[k][0] for k in keys]
+
+
+def _test_rows(
+    share: Share, y: np.ndarray, names: list[str], config: DataConfig, seed: int
+) -> np.ndarray:
+    table, rows, clients = share
+    if config.test_column:
+        key = table.sheet.require(config.test_column, "data.test_column")
+        column = words(table.sheet.columns[key], config.model_copy(update={"match_case": False}))
+        places = column.numbered([*TRAIN_WORDS, *TEST_WORDS])[rows]
+        if (places < 0).any():
+            raise InputError(
+                f"{table.sheet.cell(key, rows[places.argmin()])}. Write train or test."
+            )
+        test = places >= len(TRAIN_WORDS)
+        if untrained := sorted(set(np.unique(clients)) - set(np.unique(clients[~test]))):
+            raise InputError(
+                f"{table.sheet.path}: every row of client '{names[untrained[0]]}' is marked as "
+                "test. Mark some as train; or leave it out, and add it later with 'aclmpi join'."
+            )
+        return test
+    test, order = np.zeros(len(rows), bool), np.argsort(clients, kind="stable")
+    numbers, starts = np.unique(clients[order], return_index=True)
+    for number, own in zip(numbers, np.split(order, starts[1:]), strict=False):
+        rng = stream(seed, "test split", zlib.crc32(value_key(names[number]).encode()))
+        test[own] = held_out(y[own], config.test_share, rng)
+    return test

@@ -1,0 +1,23 @@
+"""Self-contained HTML pages: the report of one run, and the comparison of several."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from aclmpi.results.files import write_bytes
+from aclmpi.results.report.comparison import comparison
+from aclmpi.results.report.single import single
+from aclmpi.results.stored import StoredRun
+
+
+def write_report(runs: list[StoredRun], path: Path) -> None:
+    name, page = ("single", single(runs[0])) if len(runs) == 1 else ("comparison", comparison(runs))
+    write_bytes(path, _render(name, page).encode(errors="backslashreplace"))
+
+
+def _render(name: str, page: dict[str, Any]) -> str:
+    loader = jinja2.PackageLoader(__name__, "templates")
+    pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    pages.filters |= {"percent": "{:.1%}".format, "points": lambda value: f"{100 * value:+.1f}"}
+    return pages.get_template(f"{name}.html").render(page)

@@ -1,0 +1,54 @@
+# Sourced by the job scripts: finds the program, and starts it so that a warning requeues the job.
+#
+#   ACLMPI    the command (default: the checkout's .venv, else aclmpi on PATH)
+#   LAUNCHER  srun (default) or mpirun
+#   SRUN_MPI  srun's --mpi (default: pmix for Open MPI, else pmi2)
+
+if [[ -z ${ACLMPI:-} ]]; then
+  if [[ -x .venv/bin/aclmpi ]]; then PATH=$PWD/.venv/bin:$PATH; fi
+  ACLMPI=$(command -v aclmpi) || { echo "aclmpi is not on PATH. Run ./run.sh setup." >&2; exit 2; }
+fi
+
+launcher_command() {
+  if [[ ${LAUNCHER:-srun} == mpirun ]]; then
+    launcher=(mpirun -n "$SLURM_NTASKS")
+    # Open MPI would pin each rank to one core, whatever --cpus-per-task is.
+    export OMPI_MCA_hwloc_base_binding_policy=none PRTE_MCA_hwloc_default_binding_policy=none
+  else
+    local library
+    library=$("$(dirname "$ACLMPI")/python" -c 'import mpi4py; mpi4py.rc.initialize = False
+from mpi4py import MPI; print(MPI.get_vendor()[0])')
+    [[ $library == "Open MPI" ]] && library=pmix || library=pmi2
+    launcher=(srun --mpi="${SRUN_MPI:-$library}" --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}")
+  fi
+  export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1}
+}
+
+# launch ARGUMENTS...: runs aclmpi on all tasks, and returns its exit code.
+launch() {
+  launcher_command
+  "${launcher[@]}" "$ACLMPI" "$@"
+}
+
+# train OUT CONFIG [KEY=VALUE ...]: as launch, for a run that survives its time limit.
+train() {
+  local out=$1 child="" warned="" code
+  shift
+  trap 'warned=yes; pass_on' USR1
+  # On pre-emption Slurm signals the ranks too, and requeues the job itself.
+  trap : TERM
+  launcher_command
+  "${launcher[@]}" "$ACLMPI" run "$@" --out "$out" --resume &
+  child=$!
+  while wait "$child"; code=$?; kill -0 "$child" 2>/dev/null; do :; done
+  if [[ $warned && $code != 0 && $code != 2 ]]; then
+    echo "Requeueing job $SLURM_JOB_ID, to go on in $out."
+    scontrol requeue "$SLURM_JOB_ID"
+  fi
+  return "$code"
+}
+
+# srun and both mpiruns hand SIGUSR1 on to the ranks.
+pass_on() {
+  [[ -z $child ]] || kill -USR1 "$child" 2>/dev/null
+}

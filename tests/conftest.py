@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import pytest
+from support import ENVIRONMENT, write_clients
+
+# Open MPI would otherwise start a daemon for this process, which tests run in as a world of 1.
+os.environ.setdefault("OMPI_MCA_ess_singleton_isolated", "1")
+
+
+@pytest.fixture(autouse=True)
+def scratch_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ACLMPI_DATA", str(tmp_path / "data-home"))
+    monkeypatch.setitem(ENVIRONMENT, "ACLMPI_DATA", str(tmp_path / "data-home"))
+
+
+@pytest.fixture
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs the real data sets in ../shared/data")
+    return folder
+
+
+@pytest.fixture
+def arrays(tmp_path):
+    """A config for six clients of unequal size, in two groups that disagree about the labels."""
+    write_clients(tmp_path / "clients")
+    return {
+        "data": {"source": "arrays", "path": str(tmp_path / "clients")},
+        "methods": ["centralized"],
+        "train": {"steps": 20},
+    }

@@ -1,0 +1,127 @@
+"""Small data sets, and ways to start the program."""
+
+import gzip
+import json
+import os
+import shutil
+import struct
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import yaml
+from safetensors.torch import load_file
+
+from aclmpi.config import load_config
+from aclmpi.console import Console
+from aclmpi.parallel.world import World
+from aclmpi.preparation import prepared
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+BIN = Path(sys.executable).parent
+ACLMPI = str(BIN / "aclmpi")
+# Copied before MPI starts in this process and adds variables of its own.
+ENVIRONMENT = os.environ | {
+    "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+    "PYTHONPATH": str(TESTS),
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
+MPIRUN = shutil.which("mpirun", path=ENVIRONMENT["PATH"])
+
+
+def start(*command, ranks=None, env=None):
+    launcher = [MPIRUN, "-n", str(ranks)] if ranks else []
+    return subprocess.Popen(
+        [*launcher, *map(str, command)],
+        env=ENVIRONMENT | (env or {}),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, timeout=240):
+    try:
+        out, err = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        raise
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def execute(*command, ranks=None, env=None, code=0):
+    done = finish(start(*command, ranks=ranks, env=env))
+    assert done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+def save_config(config, path="config.yaml"):
+    Path(path).write_text(yaml.safe_dump(config))
+    return str(path)
+
+
+def read_json(*path):
+    return json.loads(Path(*path).read_text())
+
+
+def stored_models(folder):
+    root = Path(folder, "models")
+    return {str(p.relative_to(root)): load_file(p) for p in sorted(root.glob("*/*.safetensors"))}
+
+
+def largest_difference(one, other):
+    """Between the stored models of two runs."""
+    one, other = stored_models(one), stored_models(other)
+    assert one and one.keys() == other.keys()
+    return max(float((one[m][k] - other[m][k]).abs().max()) for m in one for k in one[m])
+
+
+@contextmanager
+def bench_for(config, *overrides):
+    with prepared(load_config(config, overrides), World(), Console(False)) as bench:
+        yield bench
+
+
+def blobs(rng, size, shift=0, classes=3, width=8, noise=0.7):
+    """Class c lies around axis c. `shift` renames the classes."""
+    y = rng.integers(classes, size=size)
+    x = noise * rng.standard_normal((size, width)) + 2 * np.eye(width)[y]
+    return x.astype(np.float32), (y + shift) % classes
+
+
+def save_client(folder, name, train, test):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    keys = ("x_train", "y_train", "x_test", "y_test")
+    np.savez(Path(folder, f"{name}.npz"), **dict(zip(keys, (*train, *test), strict=True)))
+
+
+def write_clients(folder, sizes=(60, 25, 40, 50, 30, 45), shifts=(0, 0, 0, 1, 1, 1), **kind):
+    rng = np.random.default_rng(0)
+    for i, (size, shift) in enumerate(zip(sizes, shifts, strict=True)):
+        save_client(
+            folder, f"c{i}", blobs(rng, size, shift, **kind), blobs(rng, 100, shift, **kind)
+        )
+
+
+def write_idx(folder, train=300, test=100, suffix=".gz"):
+    """Tiny files in MNIST's format. Returns the training images and labels."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(0)
+    for part, count in (("t10k", test), ("train", train)):
+        x = rng.integers(256, size=(count, 28, 28), dtype=np.uint8)
+        y = (np.arange(count) % 10).astype(np.uint8)
+        for kind, array in (("images-idx3", x), ("labels-idx1", y)):
+            data = (
+                struct.pack(f">{array.ndim + 1}I", 0x800 + array.ndim, *array.shape)
+                + array.tobytes()
+            )
+            path = Path(folder, f"{part}-{kind}-ubyte{suffix}")
+            path.write_bytes(gzip.compress(data) if suffix else data)
+    return x, y

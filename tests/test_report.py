@@ -1,0 +1,91 @@
+import base64
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+from support import read_json, write_clients
+from tables import DATA, patients, save
+
+import aclmpi
+from aclmpi.cli import main
+from aclmpi.results.scores import mean_gain, paired_gains
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if path is None:
+        pytest.skip("needs Chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a file. The page must fetch nothing, run nothing, draw every image and fit the window."""
+
+    def opened(path, width=1100):
+        page, events = browser.new_page(viewport={"width": width, "height": 800}), []
+        page.on("request", lambda request: events.append(request.url))
+        page.on("dialog", lambda dialog: (events.append("dialog"), dialog.dismiss()))
+        page.goto(Path(path).absolute().as_uri())
+        assert events == [page.url] and page.locator("script").count() == 0
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        return page
+
+    return opened
+
+
+def test_the_report_opens_with_the_answer_and_keeps_names_as_text(visit):
+    names = ["<script>alert(1)</script>", "../x", "=1+1", "$\\frac{$ & 北"]
+    save(patients(240, names, contrary=names[2:]))
+    results = aclmpi.run({"data": DATA, "train": {"steps": 100}}, "r")
+    visit("r/report.html", width=400)
+    page = visit("r/report.html")
+    assert page.inner_text("h1") == "The 4 clients should train in 2 groups."
+    assert f"{results['methods']['auto']['accuracy']:.1%}" in page.inner_text(".answer")
+    assert sorted(page.locator(".clients td.text").all_inner_texts()) == sorted(names)
+    assert page.locator("img").count() == 5
+    graph = base64.b64decode(page.get_attribute("img[alt='Partner graph']", "src").split(",")[1])
+    assert b"&lt;script&gt;" in graph and b"<script" not in graph
+
+
+def test_the_report_stays_readable_at_a_thousand_clients(visit):
+    write_clients("d", sizes=[20] * 1000, shifts=np.arange(1000) % 3)
+    aclmpi.run({"data": {"source": "arrays", "path": "d"}, "train": {"steps": 5}}, "r")
+    page = visit("r/report.html")
+    assert page.evaluate("document.documentElement.scrollHeight") < 3500
+    assert Path("r/report.html").stat().st_size < 3e6
+    page.click("summary >> text=The other 990 clients")
+    assert page.locator(".clients td.text:visible").count() == 1000
+
+
+def test_runs_and_seeds_are_compared(visit, arrays):
+    for out, change in (("a", {"seed": 0}), ("b", {"seed": 1}), ("c", {"train": {"steps": 3}})):
+        aclmpi.run(arrays | change, out)
+    assert main(["report", "a", "b", "c"]) == 0
+    seeds = [100 * read_json(out, "results.json")["methods"]["centralized"]["accuracy"] for out in "ab"]
+    rows = visit("comparison.html").locator("#settings tr").all_inner_texts()
+    assert f"{np.mean(seeds):.1f} ± {np.std(seeds, ddof=1):.1f}" in rows[1]
+    assert "train.steps was 20 and is now 3" in rows[2]
+
+
+def test_paired_intervals_by_hand():
+    # 12 won and 2 lost of 48 become 13 and 3 of 50: 0.2 ± 1.96 √((0.32 − 0.04) / 50).
+    hits = np.repeat([True, False, True], [12, 2, 34])
+    baseline = np.repeat([False, True, True], [12, 2, 34])
+    gains = paired_gains(hits, baseline, np.array([48, 0]))
+    np.testing.assert_allclose([part[0] for part in gains], [10 / 48, 0.05333, 0.34667], atol=1e-5)
+    assert np.isnan(gains.gain[1])
+    change = hits.astype(float) - baseline
+    expected = (change.mean(), 1.959964 * change.std(ddof=1) / 48**0.5)
+    assert mean_gain(hits, baseline, np.array([48, 0])) == pytest.approx(expected)
+
+
+def test_paired_intervals_cover_the_truth():
+    outcomes = np.random.default_rng(0).choice(3, 4000 * 40, p=[0.15, 0.05, 0.8])
+    gains = paired_gains(outcomes != 1, outcomes != 0, np.full(4000, 40))
+    assert 0.93 < np.mean((gains.low <= 0.1) & (gains.high >= 0.1)) < 0.985

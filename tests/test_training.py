@@ -1,0 +1,144 @@
+import gc
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from reference import job, plain_training, trained
+from support import bench_for, blobs, largest_difference, read_json, save_client, stored_models
+
+import aclmpi
+from aclmpi.algorithms.plan import by_size
+from aclmpi.training.batches import Batches, draw
+from aclmpi.training.cohort import Cohort
+from aclmpi.training.wave import Wave
+
+
+@pytest.mark.parametrize("model", ["mlp", "own_models:plain"], ids=["stacked", "one by one"])
+@pytest.mark.parametrize(
+    ("override", "prior"),
+    [
+        ("train.gradient=sampled", False),
+        ("train.gradient=exact", True),
+        ("train.weight_decay=0.01", False),
+        ("train.weight_decay=auto", True),
+        ("train.local_steps=4", False),
+    ],
+)
+def test_training_matches_plain_pytorch(arrays, model, override, prior):
+    overrides = [f"model={model}", override]
+    with bench_for(arrays, *overrides) as bench:
+        wave = trained(bench, 70, prior)
+    assert wave.stacked == (model == "mlp")
+    for ours, plain in zip(
+        wave.cohort.models, plain_training(arrays, overrides, 70, prior), strict=True
+    ):
+        torch.testing.assert_close(ours.state_dict(), plain.state_dict(), atol=2e-5, rtol=0)
+
+
+def test_a_batch_holds_each_client_in_proportion():
+    alpha = np.array([0.7, 0.29, 0.01])
+    clients, weights = draw(np.array([2, 5, 7]), alpha, 10, False, 20_000, np.random.default_rng(0))
+    counts = np.stack([(clients == client).sum(1) for client in (2, 5, 7)], 1)
+    np.testing.assert_allclose(counts.mean(0), 10 * alpha, atol=0.01)
+    assert (np.abs(counts - 10 * alpha) < 1).all() and (weights == 0.1).all()
+
+
+def test_centralized_training_weighs_examples_not_clients(arrays):
+    with bench_for(arrays, "train.batch=2000") as bench:
+        batches = Batches(bench, by_size(np.zeros(6, int), bench.federation.sizes), [0])
+        drawn = np.bincount(np.concatenate([batches.at(step).rows[0] for step in range(100)]))
+    assert len(drawn) == 250 and drawn.min() > 680 and drawn.max() < 920
+
+
+def test_models_of_one_initial_state_share_no_storage():
+    template = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    first, second = Cohort(template, 2).models
+    for value in first.state_dict().values():
+        value.add_(1)
+    torch.testing.assert_close(second.state_dict(), template.state_dict())
+    assert not torch.equal(first[0].weight, second[0].weight)
+
+
+def test_bf16_follows_fp32_without_being_it(arrays):
+    with bench_for(arrays) as bench:
+        exact = trained(bench, 30).cohort.parameters
+        bench.bf16 = True
+        rounded = trained(bench, 30).cohort.parameters
+    assert rounded.dtype == torch.float32 and 1e-5 < (exact - rounded).abs().max() < 0.03
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_bf16_is_used_where_the_hardware_has_it(arrays, monkeypatch, native):
+    monkeypatch.setattr("aclmpi.preparation.has_fast_bf16", lambda _: native)
+    results = aclmpi.run(arrays | {"train": {"steps": 2, "precision": "bf16"}})
+    assert results["environment"]["precision"] == ("bf16" if native else "fp32")
+
+
+def test_the_same_seed_gives_the_same_bits_and_leaves_the_callers_seed_alone(arrays):
+    config = arrays | {"model": "own_models:normalised", "methods": ["local", "auto"]}
+    before = torch.get_rng_state()
+    for out, seed in (("a", 0), ("b", 0), ("c", 1)):
+        aclmpi.run(config | {"seed": seed, "methods": ["local"]}, out)
+    assert largest_difference("a", "b") == 0 < largest_difference("a", "c")
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_waves_do_not_change_the_result(arrays, monkeypatch):
+    config = arrays | {"model": "own_models:plain", "methods": ["personalized"]}
+    whole = aclmpi.run(config, "a")["methods"]["personalized"]
+    monkeypatch.setattr("aclmpi.training.wave.MAX_WAVE", 4)
+    parted = aclmpi.run(config, "b")["methods"]["personalized"]
+    assert largest_difference("a", "b") < 1e-6 and whole["per_client"] == parted["per_client"]
+    np.testing.assert_allclose(whole["curves"]["loss"], parted["curves"]["loss"], atol=1e-4)
+
+
+@pytest.mark.parametrize(("batch", "counted"), [(1, 0), (8, 20)])
+def test_batch_norm_takes_a_batch_of_one_and_counts_its_steps(arrays, batch, counted):
+    aclmpi.run(
+        arrays | {"model": "own_models:normalised", "train": {"steps": 20, "batch": batch}}, "r"
+    )
+    counter = stored_models("r")["centralized/0.safetensors"]["1.num_batches_tracked"]
+    assert counter.dtype == torch.int64 and counter == counted
+
+
+def test_a_nan_gradient_names_its_client_and_saves_no_model(arrays):
+    x, y = blobs(np.random.default_rng(1), 20)
+    x[:, -1] = 1000
+    save_client("clients", "odd", (x, y), (x, y))
+    with pytest.raises(aclmpi.InputError, match="step 1 the gradient of client 'odd' is NaN"):
+        aclmpi.run(arrays | {"model": "own_models:Rooted"}, "r")
+    assert not stored_models("r")
+
+
+def test_divergence_stops_and_keeps_the_finished_methods(arrays):
+    config = arrays | {"methods": ["finetuned", "centralized"]}
+    with pytest.raises(aclmpi.InputError, match=r"finetuned: .*Lower train\.lr"):
+        aclmpi.run(config | {"train": {"steps": 20, "finetune_lr": 1e9}}, "r")
+    assert list(stored_models("r")) == ["centralized/0.safetensors"]
+    assert list(read_json("r/results.partial.json")["methods"]) == ["centralized"]
+    assert not Path("r/results.json").exists()
+
+
+def test_finetuning_starts_from_the_centralized_model(arrays):
+    train = {"steps": 50, "finetune_steps": 1, "finetune_lr": 1e-6}
+    aclmpi.run(arrays | {"methods": ["finetuned", "centralized"], "train": train}, "r")
+    models = stored_models("r")
+    tuned, base = models["finetuned/3.safetensors"], models["centralized/0.safetensors"]
+    torch.testing.assert_close(tuned, base, atol=1e-5, rtol=0)
+
+
+def test_memory_is_flat_over_ten_times_the_usual_steps(arrays):
+    def used():
+        gc.collect()
+        return psutil.Process().memory_info().rss, len(gc.get_objects())
+
+    with bench_for(arrays) as bench:
+        wave = Wave(bench, job(5000), [0, 1])
+        for step in range(5000):
+            wave.step(step)
+            if step == 499:
+                early = used()
+        late = used()
+    assert late[0] - early[0] < 2**21 and late[1] - early[1] < 100
