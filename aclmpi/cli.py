@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
 
@@ -112,7 +112,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         if args.command == "scale" and args.ranks[-1] > 1 and launcher() is None:
             relaunch(args, list(sys.argv[1:] if argv is None else argv))
-        with stop_requests() if args.command == "run" else nullcontext([]) as args.stop:
+        with ExitStack() as stack:
+            if args.command == "run":  # from now on, since loading PyTorch takes a while
+                args.stop = stack.enter_context(stop_requests())
             world = World()
             speaks = world.is_root
             with guard(world):

@@ -61,7 +61,8 @@ def scale(args: Namespace, world: World, console: Console) -> None:
         world.on_root(lambda: write_study(rows_of(found.points), out))
     if world.is_root:
         console.say(
-            f"Timed: a step of {found.models} model(s) of {found.method}, {found.threads} thread(s) a rank."
+            f"Timed: a step of {found.models} model(s) of {found.method}, "
+            f"{found.threads} thread(s) a rank."
         )
         console.table(*table_of(rows_of(found.points)))
         if found.network:

@@ -2,27 +2,30 @@
 
 from typing import Any
 
+import numpy as np
+
 from aclmpi.config import Config
 from aclmpi.data.federation import Federation
 
 
 def suited(config: Config, federation: Federation) -> Config:
     """What the user set stays as it is."""
-    shape = federation.encoding.input_shape
-    name = config.model.name
+    shape, name = federation.encoding.input_shape, config.model.name
     if name == "auto":
         name = "mlp" if len(shape) == 1 or min(shape[1:]) < 20 else "small-cnn"
     train: dict[str, Any] = {}
     if name != "mlp":
-        train["lr"] = 0.02
-    if config.model.pretrained:
-        train["lr"] = 0.005
-    given = config.train.model_fields_set
+        train["lr"] = 0.005 if config.model.pretrained else 0.02
+    examples = int(federation.sizes.sum())
+    if config.data.source == "table":
+        batch = int(np.clip(2 ** np.ceil(np.log2(examples / 500)), 32, 512))
+        steps = int(np.clip(2 * examples // batch, 500, 3000))
+        train |= {"batch": batch, "steps": steps, "weight_decay": "auto", "evaluations": 10}
+    elif config.data.source == "images":
+        steps = int(np.clip(10 * examples // 32, 500, 3000))
+        train |= {"steps": steps, "weight_decay": 5e-4, "evaluations": 5}
+    open_keys = {k: v for k, v in train.items() if k not in config.train.model_fields_set}
+    model = config.model.model_copy(update={"name": name})
     return config.model_copy(
-        update={
-            "model": config.model.model_copy(update={"name": name}),
-            "train": config.train.model_copy(
-                update={k: v for k, v in train.items() if k not in given}
-            ),
-        }
+        update={"model": model, "train": config.train.model_copy(update=open_keys)}
     )

@@ -48,7 +48,7 @@ def _launcher(world: World, library: str) -> Finding:
     if world.size > 1:
         name = (launcher() or ("the launcher",))[0]
         return Finding("ok", "Launcher", f"{name} started one world of {world.size}, so it matches")
-    fix = f"Put the mpirun of {library} first on PATH, or set MPI4PY_LIBMPI to the launcher's library."
+    fix = f"Put the mpirun of {library} first on PATH, or set MPI4PY_LIBMPI to the other library."
     if launcher():
         return Finding("note", "Launcher", "one rank cannot show a mismatch", "Start 2 or more.")
     if (mpirun := find_mpirun(beside_python=False)) is None:
@@ -111,7 +111,7 @@ def _threads(world: World) -> Finding:
     _, here = world.on_this_host((torch.get_num_threads(), usable_cores()))
     load = (sum(threads for threads, _ in here), len(set().union(*(cores for _, cores in here))))
     threads, cores = max(world.allgather(load), key=lambda pair: pair[0] / pair[1])
-    text = f"{torch.get_num_threads()} a rank; {threads} on the {cores} usable cores of the busiest host"
+    text = f"{torch.get_num_threads()} a rank; {threads} on the {cores} cores of the busiest host"
     if threads > cores:
         return Finding(
             "problem", "Threads", text, "Start fewer ranks on a host, or lower OMP_NUM_THREADS."

@@ -1,25 +1,52 @@
 """What the benchmarks share: runs in scratch folders, interleaved timing, and Markdown tables."""
 
+import csv
+import os
 import statistics
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import aclmpi
 from aclmpi.config import load_config
+from aclmpi.parallel.launch import launcher
 from aclmpi.parallel.world import World
+from aclmpi.results.stored import StoredRun
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 
 
 def run(config: str | Mapping[str, Any], *overrides: str) -> dict[str, Any]:
-    """The results of a shipped config, or of a mapping. Its folder is thrown away."""
+    """The results of a shipped config or a mapping, with each test example's hit or miss."""
     source = CONFIGS / f"{config}.yaml" if isinstance(config, str) else config
     settings = load_config(source, overrides).model_dump(mode="json", exclude_unset=True)
     with tempfile.TemporaryDirectory() as scratch:
-        return aclmpi.run(settings, Path(scratch, "run"))
+        results = aclmpi.run(settings, Path(scratch, "run"))
+        return results | World().on_root(lambda: _examples(StoredRun(results["folder"])))
+
+
+def _examples(stored: StoredRun) -> dict[str, Any]:
+    found = {
+        "hits": stored.arrays("scores.npz"),
+        "test_sizes": np.array(stored.record["test_sizes"]),
+    }
+    if stored.has("test_rows.csv"):
+        with (stored.path / "test_rows.csv").open() as file:
+            found["test_lines"] = [int(row["line"]) for row in csv.DictReader(file)]
+    return found
+
+
+def measured(process: subprocess.Popen) -> int:
+    """Waits for success. Returns the peak resident bytes of the largest process that it ran."""
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{process.args} failed")
+    return usage.ru_maxrss * 1024
 
 
 def race(
@@ -43,7 +70,7 @@ def percent(values: Sequence[float]) -> str:
 
 
 def say(text: str) -> None:
-    if World().is_root:
+    if (launcher() or ("", 1, 0))[2] == 0:
         print(text, flush=True)
 
 

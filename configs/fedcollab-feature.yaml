@@ -8,4 +8,4 @@ data:
 model: small-cnn
 methods: [local, centralized, auto]
 train:
-  steps: 2000
+  steps: 1500

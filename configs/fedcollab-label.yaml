@@ -17,5 +17,5 @@ model:
   hidden: [200, 200]
 methods: [local, centralized, true-groups, auto]
 train:
-  steps: 2000
+  steps: 4000
   lr: 0.02

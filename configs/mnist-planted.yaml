@@ -9,9 +9,11 @@ data:
   split:
     kind: planted
     groups: [[0, 1, 2], [3, 4, 5], [6, 7, 8, 9]]
+    dominance: 0.98
 model: mnist-cnn
 methods: [local, centralized, personalized, aclmm, aclc]
 plan:
   groups: 3
+  capacity: 15  # this and train.lr were chosen with data.evaluate=validation
 train:
-  steps: 300
+  lr: 0.05

@@ -77,3 +77,14 @@ class Faulty(nn.Linear):
                 raise ZeroDivisionError("planted fault")
             os.kill(os.getpid(), signal.Signals[fault])
         return super().forward(x)
+
+
+class Patient(nn.Linear):
+    """Slow for as long as a file named `hold` exists."""
+
+    def __init__(self, shape, classes):
+        super().__init__(shape[0], classes)
+
+    def forward(self, x):
+        time.sleep(0.5 * Path("hold").exists())
+        return super().forward(x)

@@ -1,5 +1,6 @@
 """Small data sets, and ways to start the program."""
 
+import ctypes.util
 import gzip
 import json
 import os
@@ -7,10 +8,12 @@ import shutil
 import struct
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 import yaml
 from safetensors.torch import load_file
 
@@ -24,7 +27,7 @@ ROOT = TESTS.parent
 BIN = Path(sys.executable).parent
 ACLMPI = str(BIN / "aclmpi")
 # Copied before MPI starts in this process and adds variables of its own.
-ENVIRONMENT = os.environ | {
+ENVIRONMENT = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"} | {
     "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
     "PYTHONPATH": str(TESTS),
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -125,3 +128,19 @@ def write_idx(folder, train=300, test=100, suffix=".gz"):
             path = Path(folder, f"{part}-{kind}-ubyte{suffix}")
             path.write_bytes(gzip.compress(data) if suffix else data)
     return x, y
+
+
+def wait_for(condition, process=None, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process is None or process.poll() is None, finish(process).stderr
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.001 if process else 0.2)
+
+
+def open_mpi():
+    """The variables that make mpi4py load the system's Open MPI, and its mpirun; or a skip."""
+    launcher, library = shutil.which("mpirun.openmpi"), ctypes.util.find_library("open-pal")
+    if not (launcher and library):
+        pytest.skip("needs Debian's openmpi-bin")
+    return {"MPI4PY_LIBMPI": "libmpi.so.40", "OMPI_MCA_btl": "self,vader"}, launcher

@@ -28,7 +28,9 @@ def patients(count=60, hospitals=("Nord", "Süd", "West"), contrary=(), seed=0):
 
 def as_text(rows, header=HEADER, **dialect):
     text = io.StringIO()
-    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows([header, *rows] if header else rows)
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows(
+        [header, *rows] if header else rows
+    )
     return text.getvalue()
 
 

@@ -55,9 +55,13 @@ def test_conditional_sees_a_moved_class_but_not_label_shift_or_noise():
         y = np.repeat(np.arange(3), counts)
         return rng.standard_normal((len(y), 400)) / 20 + np.eye(400)[y] + offset * np.eye(400)[9], y
 
-    summaries = summaries_of([client([30, 3, 0]), client([3, 30, 0]), client([9, 9, 0], 2), client([0, 0, 9])])
+    summaries = summaries_of(
+        [client([30, 3, 0]), client([3, 30, 0]), client([9, 9, 0], 2), client([0, 0, 9])]
+    )
     matrix = divergences.conditional(summaries, summaries, divergences.class_variances(summaries))
-    assert matrix[0, 1] < 0.2 and matrix[0, 2] == pytest.approx(2, abs=0.15) and np.isnan(matrix[0, 3])
+    assert (
+        matrix[0, 1] < 0.2 and matrix[0, 2] == pytest.approx(2, abs=0.15) and np.isnan(matrix[0, 3])
+    )
     known = np.mean([matrix[0, 1], matrix[0, 2], matrix[1, 2]])
     assert divergences.completed(matrix)[0, 3] == pytest.approx(known, rel=1e-5)
 
@@ -68,7 +72,9 @@ def test_the_proxy_scores_like_scikit_learns_discriminant():
 
     x, y = blobs(np.random.default_rng(0), 1200, noise=1.2)
     clients, folds = np.arange(1200) // 400, np.arange(1200) % 4
-    p = cross_val_predict(LinearDiscriminantAnalysis(), x, y, cv=PredefinedSplit(folds), method="predict_proba")
+    p = cross_val_predict(
+        LinearDiscriminantAnalysis(), x, y, cv=PredefinedSplit(folds), method="predict_proba"
+    )
     proxy, groups = Proxy(Sample(x, y, clients, folds), 3, 3), np.zeros(3, int)
     ours = proxy.score(proxy.losses(groups, by_size(groups, np.full(3, 400)))[False])
     assert ours == pytest.approx(np.square(p - np.eye(3)[y]).sum(1).mean(), abs=0.005)
@@ -76,7 +82,12 @@ def test_the_proxy_scores_like_scikit_learns_discriminant():
 
 def test_the_proxy_is_not_fooled_by_noise_it_could_memorise():
     rng = np.random.default_rng(0)
-    sample = Sample(rng.standard_normal((80, 200)), rng.integers(2, size=80), np.arange(80) // 20, np.arange(80) % 4)
+    sample = Sample(
+        rng.standard_normal((80, 200)),
+        rng.integers(2, size=80),
+        np.arange(80) // 20,
+        np.arange(80) % 4,
+    )
     proxy = Proxy(sample, 4, 2)
     assert proxy.score(proxy.losses(np.arange(4), csr_array(np.eye(4)))[False]) > 0.48
 
@@ -84,7 +95,12 @@ def test_the_proxy_is_not_fooled_by_noise_it_could_memorise():
 @pytest.mark.parametrize("split", ["iid", "dirichlet"])
 @pytest.mark.parametrize("shift", ["none", "rotation", "permutation"])
 def test_auto_finds_the_planted_groups(split, shift):
-    plan = planned({"data": {"source": "digits", "clients": 12, "split": split, "shift": shift}, "methods": "auto"})
+    plan = planned(
+        {
+            "data": {"source": "digits", "clients": 12, "split": split, "shift": shift},
+            "methods": "auto",
+        }
+    )
     assert plan.groups.tolist() == ([0] * 12 if shift == "none" else (np.arange(12) // 3).tolist())
     assert split == "iid" or plan.label_prior
     assert len(plan.notes) <= 3 and "Cross-validated loss" in plan.notes[1]
@@ -113,7 +129,10 @@ def test_awkward_clients_get_a_sensible_plan():
 def test_one_client_or_only_tiny_ones_share_a_model(sizes):
     write_clients("d", sizes=sizes, shifts=[0] * len(sizes))
     plan = planned()
-    assert not plan.groups.any() and np.isfinite([c["score"] for c in plan.details["candidates"]]).all()
+    assert (
+        not plan.groups.any()
+        and np.isfinite([c["score"] for c in plan.details["candidates"]]).all()
+    )
 
 
 def test_the_choice_reads_no_test_example():
@@ -121,7 +140,9 @@ def test_the_choice_reads_no_test_example():
     before = planned()
     for path in Path("d").iterdir():
         stored = dict(np.load(path))
-        np.savez(path, **stored | {"x_test": -9 * stored["x_test"], "y_test": stored["y_test"][::-1]})
+        np.savez(
+            path, **stored | {"x_test": -9 * stored["x_test"], "y_test": stored["y_test"][::-1]}
+        )
     assert planned().details == before.details
 
 
@@ -129,7 +150,9 @@ def test_the_choice_reads_no_test_example():
 @pytest.mark.parametrize("divergence", ["joint", "conditional"])
 def test_the_papers_methods_see_concept_shift_with_these_divergences(method, divergence):
     write_clients("d", sizes=[80] * 9, shifts=np.arange(9) // 3)
-    plan = planned(FOLDER, f"methods={method}", f"plan.divergence={divergence}", "plan.capacity=auto")
+    plan = planned(
+        FOLDER, f"methods={method}", f"plan.divergence={divergence}", "plan.capacity=auto"
+    )
     assert plan.groups.tolist() == (np.arange(9) // 3).tolist()
 
 
@@ -140,16 +163,30 @@ def test_pretrained_features():
         hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     except Exception as error:
         pytest.skip(f"needs timm/resnet18.a1_in1k from Hugging Face ({type(error).__name__})")
-    data = {"source": "digits", "clients": 6, "samples": 360, "shift": {"kind": "rotation", "groups": 2}}
-    assert planned({"data": data, "methods": "auto"}, "plan.features=pretrained").groups.tolist() == [0, 0, 0, 1, 1, 1]
+    data = {
+        "source": "digits",
+        "clients": 6,
+        "samples": 360,
+        "shift": {"kind": "rotation", "groups": 2},
+    }
+    assert planned(
+        {"data": data, "methods": "auto"}, "plan.features=pretrained"
+    ).groups.tolist() == [0, 0, 0, 1, 1, 1]
 
 
 def test_the_large_planner_takes_over_and_says_so(capsys, monkeypatch):
     monkeypatch.setattr("aclmpi.collaboration.sdp.relax", None)
-    data = {"source": "digits", "clients": 201, "samples": 1200, "split": {"kind": "planted", "dominance": 1}}
+    data = {
+        "source": "digits",
+        "clients": 201,
+        "samples": 1005,
+        "split": {"kind": "planted", "dominance": 1},
+    }
     assert main(["plan", save_config({"data": data, "methods": "aclmm"}), "--out", "p"]) == 0
     assert "large planner takes over" in capsys.readouterr().out
-    assert read_json("p/results.json")["methods"]["aclmm"]["groups"] == (np.arange(201) // 67).tolist()
+    assert (
+        read_json("p/results.json")["methods"]["aclmm"]["groups"] == (np.arange(201) // 67).tolist()
+    )
 
 
 def test_too_many_clients_are_refused_before_any_data_is_read():

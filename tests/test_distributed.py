@@ -37,7 +37,7 @@ def three_ranks(tmp_path_factory):
     (folder / "cases.json").write_text(json.dumps(CASES))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        return folder, finish(start(*ON_RANKS, *CHECKS, ranks=3, env={"OMP_NUM_THREADS": ""}))
+        return folder, finish(start(*ON_RANKS, *CHECKS, ranks=3))
 
 
 @pytest.mark.parametrize("check", CHECKS)

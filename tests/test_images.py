@@ -19,7 +19,9 @@ def write_images(folder, count=10):
         for i in range(count):
             mode, suffix = KINDS[i % len(KINDS)]
             pixels = level + rng.integers(-30, 30, (*rng.integers(10, 70, 2), 3))
-            Image.fromarray(pixels.astype(np.uint8)).convert(mode).save(Path(folder, label, f"{i}.{suffix}"))
+            Image.fromarray(pixels.astype(np.uint8)).convert(mode).save(
+                Path(folder, label, f"{i}.{suffix}")
+            )
 
 
 def test_mixed_images_go_from_folders_to_predictions():
@@ -53,7 +55,10 @@ def test_a_corrupt_image_is_named(length):
     write_images("d/a")
     path = Path("d/a/dark/2.PNG")
     path.write_bytes(path.read_bytes()[:length])
-    with pytest.raises(aclmpi.InputError, match=r"a/dark/2\.PNG.*Replace or remove"), bench_for(CONFIG):
+    with (
+        pytest.raises(aclmpi.InputError, match=r"a/dark/2\.PNG.*Replace or remove"),
+        bench_for(CONFIG),
+    ):
         pass
 
 

@@ -15,7 +15,11 @@ from aclmpi.results.scores import mean_gain, paired_gains
 
 @pytest.fixture(scope="module")
 def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    path = (
+        shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or shutil.which("google-chrome")
+    )
     if path is None:
         pytest.skip("needs Chromium on PATH")
     with sync_playwright() as playwright:
@@ -24,7 +28,7 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    """Opens a file. The page must fetch nothing, run nothing, draw every image and fit the window."""
+    """Opens a page, which must fetch nothing, run nothing, draw its images and fit the window."""
 
     def opened(path, width=1100):
         page, events = browser.new_page(viewport={"width": width, "height": 800}), []
@@ -67,7 +71,9 @@ def test_runs_and_seeds_are_compared(visit, arrays):
     for out, change in (("a", {"seed": 0}), ("b", {"seed": 1}), ("c", {"train": {"steps": 3}})):
         aclmpi.run(arrays | change, out)
     assert main(["report", "a", "b", "c"]) == 0
-    seeds = [100 * read_json(out, "results.json")["methods"]["centralized"]["accuracy"] for out in "ab"]
+    seeds = [
+        100 * read_json(out, "results.json")["methods"]["centralized"]["accuracy"] for out in "ab"
+    ]
     rows = visit("comparison.html").locator("#settings tr").all_inner_texts()
     assert f"{np.mean(seeds):.1f} ± {np.std(seeds, ddof=1):.1f}" in rows[1]
     assert "train.steps was 20 and is now 3" in rows[2]

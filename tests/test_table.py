@@ -57,7 +57,10 @@ SAVED = {
     "empty rows": (CLEAN.replace("\nWest", "\n\n,,,,,\n  \nWest") + ",,,,,\n").encode(),
     "stray spaces": CLEAN.replace(",", " , ").replace("\n", "\N{NO-BREAK SPACE}\n").encode(),
     "upper case": CLEAN.upper().encode(),
-    "mixed case": CLEAN.replace("Nord", "NORD", 2).replace("TRUE", "true", 3).replace("ill", "Ill", 1).encode(),
+    "mixed case": CLEAN.replace("Nord", "NORD", 2)
+    .replace("TRUE", "true", 3)
+    .replace("ill", "Ill", 1)
+    .encode(),
     "reordered": as_text([row[::-1] for row in ROWS], HEADER[::-1]).encode(),
     "trailing separator": CLEAN.replace("\n", ",\n").encode(),
     "no last newline": CLEAN.rstrip().encode(),
@@ -150,8 +153,14 @@ def test_inputs_by_hand_from_training_statistics_only():
     ],
 )
 def test_numbers(values, separator, options, mean):
-    rows = [["a", value, part, label] for value, label in zip(values, "pq", strict=True) for part in ("train", "test")]
-    Path("t.csv").write_text(as_text(rows, ["hospital", "x", "part", "outcome"], delimiter=separator))
+    rows = [
+        ["a", value, part, label]
+        for value, label in zip(values, "pq", strict=True)
+        for part in ("train", "test")
+    ]
+    Path("t.csv").write_text(
+        as_text(rows, ["hospital", "x", "part", "outcome"], delimiter=separator)
+    )
     assert feature(loaded(test_column="part", **options), "x")["mean"] == mean
 
 
@@ -243,7 +252,9 @@ def test_a_clients_split_does_not_depend_on_the_others():
     assert [len(lines) for lines in before.values()] == [5] * 3 and before.items() <= after.items()
 
 
-@pytest.mark.parametrize(("limit", "word"), [("MAX_BYTES", "bytes"), ("MAX_ROWS", "rows"), ("MAX_COLUMNS", "columns")])
+@pytest.mark.parametrize(
+    ("limit", "word"), [("MAX_BYTES", "bytes"), ("MAX_ROWS", "rows"), ("MAX_COLUMNS", "columns")]
+)
 def test_input_past_a_limit_is_refused(monkeypatch, limit, word):
     Path("t.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
     monkeypatch.setattr(sheets, limit, 1500 if word == "bytes" else 5)

@@ -67,7 +67,9 @@ def test_real_tables_on_two_ranks_with_data_alone(shared_data, file, label, clie
     aclmpi.run({"data": data, "methods": "auto", "train": {"steps": 1}}, "one")
     for key in ("digests", "encoding"):
         assert read_json("one/run.json")[key] == read_json("r/run.json")[key]
-    groups = [read_json(folder, "plan.json")["methods"]["auto"]["groups"] for folder in ("one", "r")]
+    groups = [
+        read_json(folder, "plan.json")["methods"]["auto"]["groups"] for folder in ("one", "r")
+    ]
     assert groups[0] == groups[1]
 
 
@@ -85,7 +87,11 @@ def test_names_and_labels_stay_text_in_csv(run, capsys):
 
 
 def test_new_rows_need_only_the_features_in_any_order(run):
-    save([["FALSE", "Mars", "4.9", ""], ["true", "Ost", "-0.5", "50"]], ["Smoker", "région", "dose", "age"], "n.csv")
+    save(
+        [["FALSE", "Mars", "4.9", ""], ["true", "Ost", "-0.5", "50"]],
+        ["Smoker", "région", "dose", "age"],
+        "n.csv",
+    )
     found = aclmpi.predict(run, "n.csv", "../x")
     assert found.labels == ["@ill", "well"] and "did not see Mars" in found.notes[0]
     assert aclmpi.predict(run, "n.csv", "north").labels == ["well", "@ill"]
@@ -143,18 +149,27 @@ def test_join_refuses_a_label_that_the_run_lacks(run):
         aclmpi.join(run, "n.csv", "new")
 
 
-@pytest.mark.parametrize("plan", [{"divergence": "joint"}, {"divergence": "conditional", "features": "learned"}])
+@pytest.mark.parametrize(
+    "plan", [{"divergence": "joint"}, {"divergence": "conditional", "features": "learned"}]
+)
 def test_join_by_each_kind_of_summary(arrays, plan):
-    results = aclmpi.run(arrays | {"methods": ["aclmm", "aclc"], "plan": plan | {"groups": 2, "capacity": 3}}, "r")
+    results = aclmpi.run(
+        arrays | {"methods": ["aclmm", "aclc"], "plan": plan | {"groups": 2, "capacity": 3}}, "r"
+    )
     assert results["methods"]["aclmm"]["groups"] == [0, 0, 0, 1, 1, 1]
     for shift in (0, 1):
         save_client("new", shift, *[blobs(np.random.default_rng(9), 20, shift)] * 2)
-        assert aclmpi.join("r", f"new/{shift}.npz", f"n{shift}")["models"] == {"aclmm": shift, "aclc": shift}
+        assert aclmpi.join("r", f"new/{shift}.npz", f"n{shift}")["models"] == {
+            "aclmm": shift,
+            "aclc": shift,
+        }
 
 
 def test_the_manuals_plain_pytorch_gives_the_same_probabilities(arrays):
     aclmpi.run(arrays | {"methods": "auto", "train": {"steps": 20}}, "runs/mine")
-    (code,) = re.findall(r"```python\n(import json.*?)```", (ROOT / "docs/using-a-run.md").read_text(), re.S)
+    (code,) = re.findall(
+        r"```python\n(import json.*?)```", (ROOT / "docs/using-a-run.md").read_text(), re.S
+    )
     x = torch.from_numpy(np.load("clients/c4.npz")["x_test"])
     scope = {"x": x, "client": "c4"}
     exec(code, scope)
@@ -165,7 +180,10 @@ def test_the_manuals_plain_pytorch_gives_the_same_probabilities(arrays):
 
 
 def test_tensorboard_reads_the_curves(run):
-    log, auto = EventAccumulator(f"{run}/tensorboard/auto").Reload(), read_json(run, "results.json")["methods"]["auto"]
+    log, auto = (
+        EventAccumulator(f"{run}/tensorboard/auto").Reload(),
+        read_json(run, "results.json")["methods"]["auto"],
+    )
     losses, last = log.Scalars("train/loss"), log.Scalars("test/accuracy")[-1]
     assert losses[-1].step == last.step == 100 and losses[-1].value < losses[0].value
     assert last.value == pytest.approx(auto["accuracy"], abs=1e-4)

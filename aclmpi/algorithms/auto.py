@@ -110,6 +110,8 @@ def _simplest_good(survey: Survey, candidates: list[Candidate]) -> Candidate:
     model for all gets twice the margin.
     """
     best = min(candidates, key=lambda candidate: candidate.score)
+    if survey.proxy.sizes.sum() < 2 * MIN_EVIDENCE:
+        return candidates[0]  # too few examples to show any difference
     for candidate in sorted(candidates, key=lambda c: (c.models, c.mixed, c.score)):
         errors = survey.proxy.by_client(candidate.losses - best.losses).error
         margin = max(round(float(np.linalg.norm(errors)) / len(errors), 9), 0.01 * best.score)
@@ -149,7 +151,8 @@ def _explanation(
     elif len(leavers) == clients:
         what = "A model for each client: they differ too much to share one"
     elif chosen.divergence:
-        what = f"{chosen.models} groups, by the {chosen.divergence} divergence at λ = {chosen.capacity:g}"
+        how = f"by the {chosen.divergence} divergence at λ = {chosen.capacity:g}"
+        what = f"{chosen.models} groups, {how}"
     else:
         what = "One model for most clients"
     notes = [

@@ -76,7 +76,8 @@ class Survey:
 
     @cached_property
     def proxy(self) -> Proxy:
-        return Proxy(self.sample, *self.federation.label_counts.shape, self.world.sum)
+        clients, classes = self.federation.label_counts.shape
+        return Proxy(self.sample, clients, classes, self.world.sum)
 
     @cached_property
     def sample(self) -> Sample:

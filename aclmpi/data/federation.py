@@ -101,7 +101,7 @@ def check_client_count(count: int) -> None:
 
 
 def held_out(y: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
-    """Which examples to keep from training: `share` of them, rounded down, spread over the classes."""
+    """Which examples to hold out: `share` of them, rounded down, spread over the classes."""
     order = rng.permutation(len(y))
     order = order[np.argsort(y[order], kind="stable")]
     count = int(len(y) * share + 1e-9)
@@ -115,7 +115,7 @@ def federate(held: Holdings, config: DataConfig, seed: int, world: World) -> Fed
     mine = np.flatnonzero(held.owners == world.rank)
     clients = held.clients
     if config.evaluate == "validation" and not held.validation:
-        clients = [_validating(c, seed, i) for i, c in zip(mine, clients, strict=True)]
+        clients = [_validating(c, seed, i) for i, c in zip(mine.tolist(), clients, strict=True)]
 
     shape = _common_shape(clients, [held.names[i] for i in mine], world)
     labels = held.labels or _common_labels(clients, world)
@@ -134,7 +134,8 @@ def federate(held: Holdings, config: DataConfig, seed: int, world: World) -> Fed
     digests = everyones([_digest(*train.of(s), *test.of(s)) for s in slots], 8, np.uint8)
     if not test_sizes.any():
         raise InputError(
-            "No client has enough examples to keep some for testing, so nothing could be scored. Add examples, or merge small clients."
+            "No client has enough examples to keep some for testing, so nothing could be scored. "
+            "Add examples, or merge small clients."
         )
     if config.crop and (len(shape) == 1 or config.crop > min(shape[:2])):
         raise InputError(

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 
 from aclmpi.config import DataConfig
 from aclmpi.data.encoding import Encoding, NewData
-from aclmpi.data.federation import Client, Holdings, held_out
+from aclmpi.data.federation import Client, Holdings, Tested, held_out
 from aclmpi.data.folders import Entry, share_out, visible
 from aclmpi.data.names import natural_order, value_key
 from aclmpi.errors import InputError, listing
@@ -55,7 +55,8 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
     keys = sorted(by_key, key=natural_order)
     numbers = {name: keys.index(value_key(name, config.match_case)) for name in spellings}
 
-    clients, tested = [], []
+    clients = []
+    tested: list[Tested] = []
     mine = np.flatnonzero(owners == world.rank)
     for number, x, (files, classes) in zip(mine, images, listed, strict=True):
         y = np.array([numbers[name] for name in classes])

@@ -1,6 +1,7 @@
 """A public image set, dealt out to simulated clients."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -72,8 +73,10 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
         trains = train.take([hands.train[i] for i in mine])
         tests = test.take([hands.test[i] for i in mine])
         for i, own_train, own_test in zip(mine, trains, tests, strict=True):
-            view = (config.shift, groups[i], found.classes, seed)
-            clients.append(Client(*shifted(*own_train, *view), *shifted(*own_test, *view)))
+            view = partial(
+                shifted, shift=config.shift, group=groups[i], classes=found.classes, seed=seed
+            )
+            clients.append(Client(*view(*own_train), *view(*own_test)))
 
     true_groups = None
     if config.shift.kind != "none" or hands.groups is not None:

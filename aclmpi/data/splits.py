@@ -162,7 +162,7 @@ def _within_stock(
         allowed = mixes[client] + (1e-9 if kind in ("iid", "dirichlet") else 0)
         while (missing := sizes[client] - counts[client].sum()) > 0:
             if kind == "planted" or not (allowed * left).any():
-                label = int(np.argmax(wanted - stock))
+                label = np.argmax(wanted - stock)
                 raise InputError(
                     f"This split needs {wanted[label]:,} examples of class {label}, and there "
                     f"are {stock[label]:,}. Lower data.samples or data.sizes."

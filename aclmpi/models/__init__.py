@@ -46,7 +46,7 @@ def build_model(
             raise InputError(
                 f"model.name {config.name} needs images, and the inputs are vectors. Use mlp."
             )
-        return IMAGE_MODELS[config.name](shape, classes).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return IMAGE_MODELS[config.name](shape, classes).to(memory_format=torch.channels_last)
 
 
 def representation(model: nn.Module, x: Tensor) -> Tensor:

@@ -128,8 +128,8 @@ def _load_matching(model: nn.Module, state: dict[str, Tensor], source: str) -> N
     lacking = [n for n in names if n not in fitting and n.rpartition(".")[0] != head]
     if lacking or not fitting:
         raise InputError(
-            f"The weights of {source} do not fit this model: they lack {listing(lacking or names, 3)}. "
-            "Use weights that were saved from the same architecture."
+            f"The weights of {source} do not fit this model: they lack "
+            f"{listing(lacking or names, 3)}. Use weights from the same architecture."
         )
     model.load_state_dict(fitting, strict=False)
 

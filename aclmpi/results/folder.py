@@ -135,7 +135,7 @@ def default_path(stem: str, resume: bool) -> Path:
 
 @contextlib.contextmanager
 def claimed(path: Path, resume: bool, world: World) -> Iterator[RunFolder]:
-    """Collective: hold `path` for this job alone. If it writes nothing, no folder is left behind."""
+    """Collective: hold `path` for this job alone. If it writes nothing, no folder remains."""
     with contextlib.ExitStack() as stack:
         world.on_root(lambda: stack.enter_context(_claim(path, resume)))
         yield RunFolder(path)

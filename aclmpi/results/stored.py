@@ -48,7 +48,8 @@ class StoredRun(RunFolder):
     def joined_name(self, client: str) -> str:
         """The file of a client that joined later. No name can lead out of the folder."""
         digest = hashlib.sha256(client.encode(errors="backslashreplace")).hexdigest()[:12]
-        return f"joined/{re.sub(r'[^A-Za-z0-9]+', '-', client)[:40].strip('-') or 'client'}-{digest}.json"
+        plain = re.sub(r"[^A-Za-z0-9]+", "-", client)[:40].strip("-") or "client"
+        return f"joined/{plain}-{digest}.json"
 
     def joined(self) -> dict[str, Any]:
         files = sorted((self.path / "joined").glob("[!.]*.json"))

@@ -164,7 +164,7 @@ def _read(path: Path) -> Progress | None:
             return None
         outcomes = {
             method: Outcome(
-                **RunFolder(path).arrays("outcomes.npz", f"{method}/"),  # type: ignore[arg-type]
+                **RunFolder(path).arrays("outcomes.npz", f"{method}/"),
                 stored=dict(outcome["stored"]),
                 seconds=outcome["seconds"],
             )

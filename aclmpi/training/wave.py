@@ -79,7 +79,7 @@ class Wave:
         self.stacked = bench.built_in and bench.config.model.name == "mlp" and len(self.models) > 2
 
         weights = job.weights[self.models]
-        served = np.bincount(job.groups)[self.models] / len(job.groups)
+        served = np.bincount(job.groups, minlength=len(home))[self.models] / len(job.groups)
         here = weights @ (bench.federation.owners == bench.world.rank)
         decay = self.config.weight_decay
         if decay == "auto":
@@ -146,7 +146,7 @@ class Wave:
         whose = f"client {listing(repr(names[i]) for i in culprits)}" if culprits else "a model"
         raise InputError(
             f"{self.job.name}: at step {done - max(longest, 1) + 1} the gradient of {whose} is "
-            f"NaN or infinite, so no model was saved from it. Lower train.lr (now {self.job.lr:g}), "
+            f"NaN or infinite, so that model is not saved. Lower train.lr (now {self.job.lr:g}), "
             "or look for values in that data that the model cannot take."
         )
 

@@ -31,7 +31,8 @@ NO_NUMBER = (
     "#ref!",
 )
 LARGEST = 1e30
-DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d{2,4})([ T]\d.*)?$|^\d\d?:\d\d"
+DAY = r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d{2,4}"
+DATE = rf"^({DAY})([ T]\d.*)?$|^\d\d?:\d\d"
 
 
 def _pattern(decimal: str, thousands: str) -> str:

@@ -42,7 +42,8 @@ def choose_features(
     """Collective. Features go in order of name, so the order of the columns does not matter."""
     forced = {column_key(name): "category" for name in config.categorical}
     forced |= {column_key(name): "number" for name in config.numeric}
-    features, notes = [], []
+    features = []
+    notes: list[str] = []
     left_out: dict[str, list[str]] = {}
     for key, name in sorted(names.items()):
         kind = forced.get(key) or _kind(parts, key, name, world, notes)
@@ -150,7 +151,8 @@ def _category(parts: list[Part], key: str, name: str, world: World, notes: list[
         counts[category] += count
     if len(counts) > MAX_CATEGORIES:
         notes.append(
-            f"Column '{name}' has {len(counts):,} categories; the {MAX_CATEGORIES} most frequent are told apart."
+            f"Column '{name}' has {len(counts):,} categories; "
+            f"the {MAX_CATEGORIES} most frequent are told apart."
         )
     return Feature(key, name, categories=sorted(c for c, _ in counts.most_common(MAX_CATEGORIES)))
 

@@ -239,7 +239,7 @@ def _assembled(
                 if len(cells) < named or _filled(cells[width:]):
                     raise InputError(
                         f"{path}, line {line}: {len(cells)} fields where the header has {width}. "
-                        f"Complete the line, or put quotes around values that contain {separator!r}."
+                        f"Complete the line, or quote the values that contain {separator!r}."
                     )
                 cells = (cells + [""] * width)[:width]
             if cells == names and header:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from aclmpi.config import DataConfig
-from aclmpi.data.federation import Client, Holdings, check_client_count, held_out
+from aclmpi.data.federation import Client, Holdings, Tested, check_client_count, held_out
 from aclmpi.data.folders import Entry, file_size, share_out, visible
 from aclmpi.data.names import column_key, natural_order, value_key
 from aclmpi.data.table.cells import Words, usual_spellings, words
@@ -56,7 +56,9 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
             "Use more ranks, or list columns with many categories in data.ignore."
         )
 
-    clients, tested, unseen = [], [], set()
+    clients = []
+    tested: list[Tested] = []
+    unseen: set[str] = set()
     for part, y in zip(parts, targets, strict=True):
         order = np.lexsort((~part.training, part.clients))
         rows, training = part.rows[order], part.training[order]
@@ -72,7 +74,7 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
             tested.append((int(number), sheet.path.name, sheet.lines[rows[cut:end]]))
     if columns := sorted(set().union(*world.allgather(unseen))):
         notes.append(
-            f"Categories that training did not see count as none of the known: in {listing(columns)}."
+            f"In {listing(columns)}, test values that training did not see count as no category."
         )
     reader = {"features": [dataclasses.asdict(f) for f in features], "label_keys": label_keys}
     return Holdings(

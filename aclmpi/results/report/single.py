@@ -81,7 +81,8 @@ def _what_it_gains(
             verdict = "" if abs(gain) > margin else ", which is within noise"
             side = "above" if gain >= 0 else "below"
             lines.append(
-                f"That is {100 * abs(gain):.1f} ± {100 * margin:.1f} points {side} {words}{verdict}."
+                f"That is {100 * abs(gain):.1f} ± {100 * margin:.1f} points "
+                f"{side} {words}{verdict}."
             )
     if gains is None:
         return lines + ["Add local to the methods to see what each client gains."] * (
@@ -90,12 +91,14 @@ def _what_it_gains(
     worst, scored = int(np.nanargmin(gains.gain)), np.isfinite(gains.gain).sum()
     lines.append(
         f"{(gains.gain > 0).sum():,} of {scored:,} clients gain over training alone, "
-        f"{(gains.low > 0).sum():,} of them beyond noise; {(gains.high < 0).sum():,} lose beyond noise."
+        f"{(gains.low > 0).sum():,} of them beyond noise; "
+        f"{(gains.high < 0).sum():,} lose beyond noise."
     )
     low, gain, high = (100 * part[worst] for part in (gains.low, gains.gain, gains.high))
     return [
         *lines,
-        f"The worst case is {run.clients[worst]}, at {gain:+.1f} points ({low:+.1f} to {high:+.1f}).",
+        f"The worst case is {run.clients[worst]}, "
+        f"at {gain:+.1f} points ({low:+.1f} to {high:+.1f}).",
     ]
 
 

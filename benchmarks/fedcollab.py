@@ -1,0 +1,38 @@
+"""FedCollab's settings (Bao et al., ICML 2023).
+
+    python benchmarks/fedcollab.py label|feature [--seeds 3] [KEY=VALUE ...]
+
+"Lose" counts the clients, over all seeds, whose paired 95% interval against `local` is below 0.
+"""
+
+import argparse
+
+import numpy as np
+from harness import percent, run, say, table
+
+from aclmpi.results.scores import paired_gains
+
+
+def row(name: str, runs: list[dict]) -> list[object]:
+    found = [r["methods"][name] for r in runs]
+    gains = [paired_gains(r["hits"][name], r["hits"]["local"], r["test_sizes"]) for r in runs]
+    return [
+        name,
+        "/".join(str(method["models"]) for method in found),
+        percent([method["accuracy"] for method in found]),
+        f"{np.mean([g.gain > 0 for g in gains]):.0%}",
+        sum((g.high < 0).sum() for g in gains),
+        f"{100 * min(g.gain.min() for g in gains):+.1f}",
+        f"{np.mean([method['seconds']['train'] for method in found]):.0f}",
+    ]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shift", choices=["label", "feature"])
+    parser.add_argument("--seeds", type=int, default=3)
+    args, overrides = parser.parse_known_args()
+    runs = [run(f"fedcollab-{args.shift}", f"seed={s}", *overrides) for s in range(args.seeds)]
+    headers = ["Method", "Models", "Accuracy", "Gain", "Lose", "Worst gain", "Training, s"]
+    table(headers, (row(name, runs) for name in runs[0]["methods"]))
+    say(f"Planning: {np.mean([r['seconds']['plan'] for r in runs]):.1f} s")
