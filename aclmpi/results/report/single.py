@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import yaml
 
-from aclmpi.collaboration.summaries import sum_by
 from aclmpi.errors import listing
 from aclmpi.results.report import figures
 from aclmpi.results.scores import Gains, mean_gain, paired_gains
@@ -78,7 +77,9 @@ def _what_it_gains(
             and (other == "local" or run.methods[method]["models"] > 1)
         ):
             gain, margin = mean_gain(hits[method], hits[other], sizes)
-            verdict = "" if abs(gain) > margin else ", which is within noise"
+            verdict = ", which is within noise"
+            if abs(gain) > margin:
+                verdict = "" if gain > 0 else f", so {other} is the better choice here"
             side = "above" if gain >= 0 else "below"
             lines.append(
                 f"That is {100 * abs(gain):.1f} ± {100 * margin:.1f} points "
@@ -97,7 +98,7 @@ def _what_it_gains(
     low, gain, high = (100 * part[worst] for part in (gains.low, gains.gain, gains.high))
     return [
         *lines,
-        f"The worst case is {run.clients[worst]}, "
+        f"The worst case is client {run.clients[worst]}, "
         f"at {gain:+.1f} points ({low:+.1f} to {high:+.1f}).",
     ]
 
@@ -140,6 +141,7 @@ def _client_rows(run: StoredRun, method: str, gains: Gains | None) -> dict[str, 
     """Worst first. `bar` places an interval, in percent of a cell whose middle is 0."""
     scores = np.array(run.methods[method]["per_client"], float)
     reach = max(np.nanmax(np.abs(gains)), 1e-9) if gains else 1
+    compared = [name for name in run.methods if name in ("local", "centralized", method)]
     rows = []
     for i in np.argsort(gains.gain if gains else scores, kind="stable"):
         row = {
@@ -147,7 +149,7 @@ def _client_rows(run: StoredRun, method: str, gains: Gains | None) -> dict[str, 
             "group": run.methods[method]["groups"][i],
             "train": run.label_counts[i].sum(),
             "test": run.record["test_sizes"][i],
-            "scores": [found["per_client"][i] for found in run.methods.values()],
+            "scores": [run.methods[name]["per_client"][i] for name in compared],
             "gain": None,
         }
         if gains and row["test"]:
@@ -157,13 +159,18 @@ def _client_rows(run: StoredRun, method: str, gains: Gains | None) -> dict[str, 
             row |= {"gain": gain, "low": low, "high": high, "bar": bar, "tone": tone}
         rows.append(row)
     shown = len(rows) if len(rows) <= MAX_ROWS_OPEN else 10
-    return {"shown": rows[:shown], "folded": rows[shown:], "with_gain": gains is not None}
+    return {
+        "shown": rows[:shown],
+        "folded": rows[shown:],
+        "with_gain": gains is not None,
+        "methods": compared,
+    }
 
 
 def _partners(run: StoredRun, method: str, groups: np.ndarray) -> dict[str, Any]:
     """The graph and the heat maps, of at most MAX_DRAWN clients spread evenly over the groups."""
     order = np.argsort(groups, kind="stable")
-    drawn = order[np.linspace(0, len(order) - 1, min(len(order), MAX_DRAWN)).round().astype(int)]
+    drawn = _spread(order, MAX_DRAWN)
     names, prefix = [run.clients[i] for i in drawn], "auto/" if method == "auto" else ""
     page = {
         "drawn": len(drawn),
@@ -180,24 +187,15 @@ def _partners(run: StoredRun, method: str, groups: np.ndarray) -> dict[str, Any]
     else:
         weights = run.model_weights(method, len(groups))[groups[drawn]].toarray()
     page["similarity"] = figures.heat_map(weights @ weights.T, groups[drawn], names, "Blues")
-    sizes = run.label_counts.sum(1)
-    page["by_group"] = len(order) > MAX_NODES
-    if page["by_group"]:
-        counts = np.bincount(groups[drawn], minlength=groups.max() + 1)
-        kept = np.sort(
-            np.argsort(-counts, kind="stable")[: min(MAX_NODES, np.count_nonzero(counts))]
-        )
-        links = sum_by(groups[drawn], sum_by(groups, weights.T, len(counts)).T, len(counts))
-        labels = [f"{group} ({np.count_nonzero(groups == group):,})" for group in kept]
-        page["graph"] = figures.graph(
-            links[np.ix_(kept, kept)] / counts[kept, None],
-            kept,
-            labels,
-            np.bincount(groups, sizes)[kept],
-        )
-    else:
-        page["graph"] = figures.graph(weights[:, drawn], groups[drawn], names, sizes[drawn])
-    return page
+    nodes = _spread(np.arange(len(drawn)), MAX_NODES)
+    ring, sizes = drawn[nodes], run.label_counts.sum(1)
+    links = weights[np.ix_(nodes, ring)]
+    page["graph"] = figures.graph(links, groups[ring], [names[i] for i in nodes], sizes[ring])
+    return page | {"nodes": len(nodes)}
+
+
+def _spread(items: np.ndarray, most: int) -> np.ndarray:
+    return items[np.linspace(0, len(items) - 1, min(len(items), most)).round().astype(int)]
 
 
 def _curves(run: StoredRun) -> list[tuple[str, str]]:
