@@ -14,7 +14,7 @@ def suited(config: Config, federation: Federation) -> Config:
     if name == "auto":
         name = "mlp" if len(shape) == 1 or min(shape[1:]) < 20 else "small-cnn"
     train: dict[str, Any] = {}
-    if name != "mlp":
+    if {kind.name for kind in config.models} - {"mlp"} if config.models else name != "mlp":
         train["lr"] = 0.005 if config.model.pretrained else 0.02
     examples = int(federation.sizes.sum())
     if config.data.source == "table":
@@ -25,7 +25,7 @@ def suited(config: Config, federation: Federation) -> Config:
         steps = int(np.clip(10 * examples // 32, 500, 3000))
         train |= {"steps": steps, "weight_decay": 5e-4, "evaluations": 5}
     open_keys = {k: v for k, v in train.items() if k not in config.train.model_fields_set}
-    model = config.model.model_copy(update={"name": name})
+    model = config.model if config.models else config.model.model_copy(update={"name": name})
     return config.model_copy(
         update={"model": model, "train": config.train.model_copy(update=open_keys)}
     )

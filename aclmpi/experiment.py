@@ -2,17 +2,17 @@
 
 import shutil
 import time
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from aclmpi.algorithms import make_plans
-from aclmpi.algorithms.jobs import jobs_for
+from aclmpi.algorithms.jobs import carry_out
 from aclmpi.algorithms.plan import Plan, load_plans, save_plans
 from aclmpi.algorithms.survey import Survey
 from aclmpi.config import Config
 from aclmpi.console import Console
+from aclmpi.errors import InputError
 from aclmpi.parallel.world import World
 from aclmpi.preparation import prepared
 from aclmpi.results import summary
@@ -21,7 +21,8 @@ from aclmpi.results.folder import RunFolder, claimed
 from aclmpi.results.spreadsheet import write_csv
 from aclmpi.results.stored import StoredRun
 from aclmpi.training.bench import Bench
-from aclmpi.training.trainer import Trainer, evaluation_steps
+from aclmpi.training.checkpoints import PHASES
+from aclmpi.training.trainer import Trainer
 
 Results = dict[str, Any]
 
@@ -32,7 +33,7 @@ def run(
     began = time.perf_counter()
     with claimed(out, resume, world) as folder, prepared(config, world, console) as bench:
         loaded = time.perf_counter()
-        world.on_root(partial(folder.check_same, "run", bench.config, bench.federation.record()))
+        world.on_root(partial(folder.check_same, "run", bench.config, bench.record()))
         if world.on_root(partial(folder.has, "results.json")):
             console.say(f"{out} is already finished.")
             world.on_root(partial(_tidy, folder))
@@ -45,7 +46,7 @@ def run(
             console.say(note)
         methods = _train(plans, trainer, console)
         outcomes = trainer.progress.outcomes
-        for phase in ("train", "communication", "evaluate", "store"):
+        for phase in PHASES:
             seconds[phase] = sum(outcome.seconds[phase] for outcome in outcomes.values())
         hits = {method: outcomes[method].hits for method in plans}
         world.on_root(partial(folder.write_arrays, "scores.npz", hits))
@@ -54,6 +55,10 @@ def run(
 
 
 def plan(config: Config, out: Path, world: World, console: Console) -> Results:
+    if "ifca" in config.methods:
+        raise InputError(
+            "ifca finds its groups only by training. Use 'aclmpi run', or leave it out."
+        )
     began = time.perf_counter()
     with claimed(out, False, world) as folder, prepared(config, world, console) as bench:
         loaded = time.perf_counter()
@@ -76,29 +81,17 @@ def _plans(command: str, bench: Bench, folder: RunFolder, console: Console) -> d
         return world.on_root(partial(load_plans, folder))
     survey = Survey(bench, console.say)
     plans = make_plans(survey)
-    world.on_root(partial(folder.begin, command, bench.config, bench.federation.record()))
+    world.on_root(partial(folder.begin, command, bench.config, bench.record()))
     world.on_root(partial(save_plans, folder, plans, survey.arrays))
     return plans
 
 
 def _train(plans: dict[str, Plan], trainer: Trainer, console: Console) -> Results:
     bench, folder, methods = trainer.bench, trainer.folder, {}
-    train = bench.config.train
-    for job, base in jobs_for(plans, train, bench.federation.sizes):
-        if base:
-            job = replace(job, start=bench.world.on_root(partial(folder.model, base, 0)))
-        count = job.weights.shape[0]
-        with console.progress(f"{job.name} ({count} model{'s' * (count > 1)})") as advance:
-            outcome = trainer.train(job, advance)
-        marks = evaluation_steps(job.steps, train.evaluations, train.local_steps)
-        methods[job.name] = {
-            **summary.accuracies(outcome.hits, bench.federation.test_sizes),
-            **summary.grouping(job.groups),
-            "seconds": outcome.seconds,
-            "curves": summary.curves(outcome.losses, job.steps, marks, outcome.accuracies),
-        }
-        events = folder.path / "tensorboard" / job.name
-        bench.world.on_root(partial(write_events, events, methods[job.name]["curves"]))
+    for name, scores in carry_out(plans, trainer, console):
+        methods[name] = scores
+        events = folder.path / "tensorboard" / name
+        bench.world.on_root(partial(write_events, events, scores["curves"]))
         so_far = {"clients": bench.federation.names, "methods": methods}
         bench.world.on_root(partial(folder.write, "results.partial.json", so_far))
     return {method: methods[method] for method in plans}

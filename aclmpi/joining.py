@@ -19,7 +19,7 @@ from aclmpi.results.files import writing
 from aclmpi.results.stored import StoredRun
 
 # The other methods have a model for each client, which only training can make.
-JOINABLE = ("auto", "aclmm", "aclc", "centralized")
+JOINABLE = ("auto", "aclmm", "aclc", "centralized", "fedavg", "fedprox", "fedhenn-global")
 
 
 def join(run: StoredRun, path: Path, client: str) -> dict[str, Any]:

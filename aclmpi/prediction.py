@@ -13,6 +13,7 @@ from aclmpi.data.federation import log_prior
 from aclmpi.data.names import value_key
 from aclmpi.errors import InputError, listing, suggest
 from aclmpi.models import build_model, is_built_in
+from aclmpi.models.assignment import architectures
 from aclmpi.results.predictions import Predictions
 from aclmpi.results.stored import StoredRun
 from aclmpi.training.evaluation import in_batches
@@ -59,8 +60,10 @@ class Models:
             counts = self.run.label_counts[self._numbers[name]]
         return number, torch.from_numpy(log_prior(counts) * self.run.plans[method]["label_prior"])
 
-    def network(self, state: dict[str, Tensor]) -> nn.Module:
-        config, shape = self.run.config.model, self.encoding.input_shape
+    def network(self, state: dict[str, Tensor], number: int = 0) -> nn.Module:
+        """Where architectures are mixed, every client has a model, which bears its `number`."""
+        kind = self.run.record["architectures"][number]
+        config, shape = architectures(self.run.config)[kind], self.encoding.input_shape
         model = build_model(config, shape, len(self.encoding.labels), fetch=False)
         try:
             model.load_state_dict(state)
@@ -73,7 +76,9 @@ class Models:
 
     def inputs(self, x: np.ndarray, rows: Tensor) -> Tensor:
         batch = self.encoding.prepare(torch.from_numpy(x[rows.numpy()]))
-        return batch if is_built_in(self.run.config.model) else batch.contiguous()
+        return (
+            batch if all(map(is_built_in, architectures(self.run.config))) else batch.contiguous()
+        )
 
 
 def predict(
@@ -101,7 +106,9 @@ def predict(
     logits = torch.stack(priors)[whose]
     for number in sorted(set(numbers)):
         rows = torch.from_numpy(np.flatnonzero(np.array(numbers)[whose] == number))
-        logits[rows] += _logits(models, models.network(run.model(method, number)), data.x, rows)
+        logits[rows] += _logits(
+            models, models.network(run.model(method, number), number), data.x, rows
+        )
     classes, spelt = models.encoding.labels, [models.find(name) or name for name in names]
     labels = [classes[number] for number in logits.argmax(1).tolist()]
     clients = [spelt[i] for i in whose]
@@ -135,4 +142,4 @@ class _WithPrior(nn.Module):
 def client_model(run: StoredRun, client: str, method: str | None) -> nn.Module:
     models, method = Models(run), run.method(method)
     number, prior = models.seat(client, method)
-    return _WithPrior(models.network(run.model(method, number)), prior).eval()
+    return _WithPrior(models.network(run.model(method, number), number), prior).eval()

@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from aclmpi.algorithms import make_plans
+from aclmpi.algorithms import IN_ROUNDS, make_plans
 from aclmpi.algorithms.survey import Survey
 from aclmpi.config import Config
 from aclmpi.console import Console
+from aclmpi.errors import InputError
 from aclmpi.parallel.devices import thread_share, usable_cores
 from aclmpi.parallel.reducer import Reducer
 from aclmpi.parallel.world import World
@@ -77,7 +78,12 @@ class Workload(NamedTuple):
 
 def study(config: Config, counts: list[int], steps: int, world: World, console: Console) -> Study:
     """Collective; the result is whole on rank 0. Every count has the same threads a rank."""
-    method = next((m for m in PREFERRED if m in config.methods), config.methods[-1])
+    weighted = [method for method in config.methods if method not in IN_ROUNDS]
+    if not weighted:
+        raise InputError(
+            "scale times the weighted trainer's step. Add a method such as centralized."
+        )
+    method = next((m for m in PREFERRED if m in weighted), weighted[-1])
     config = config.model_copy(update={"methods": [method]})
     threads = thread_share(usable_cores(), world.on_this_host(usable_cores())[1])
     points: list[Point] = []

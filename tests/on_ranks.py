@@ -16,6 +16,7 @@ from scipy.sparse import csr_array
 from support import bench_for, write_clients, write_idx
 
 import aclmpi
+from aclmpi.algorithms import IN_ROUNDS
 from aclmpi.config import load_config
 from aclmpi.data import load_federation
 from aclmpi.parallel.devices import claim_device, usable_cores
@@ -150,13 +151,25 @@ def shared_cores(world):
 
 def idle_ranks_and_labels(world):
     world.on_root(lambda: write_clients("two", sizes=(30, 40), shifts=(0, 1)))
-    methods = ["local", "centralized", "finetuned", "personalized", "aclmm", "aclc", "auto"]
+    methods = [
+        "local",
+        "centralized",
+        "finetuned",
+        "personalized",
+        "aclmm",
+        "aclc",
+        "auto",
+        *IN_ROUNDS,
+    ]
     config = {
         "data": {"source": "arrays", "path": "two"},
         "methods": methods,
         "train": {"steps": 20},
     }
-    aclmpi.run(config | {"plan": {"features": "learned"}}, "three-ranks")
+    aclmpi.run(
+        config | {"plan": {"features": "learned", "groups": 2}, "fed": {"rounds": 3, "epochs": 1}},
+        "three-ranks",
+    )
 
 
 def one_clients_nan(world):

@@ -88,3 +88,9 @@ class Patient(nn.Linear):
     def forward(self, x):
         time.sleep(0.5 * Path("hold").exists())
         return super().forward(x)
+
+
+def convolution_only(shape, classes):
+    return nn.Sequential(
+        nn.Unflatten(1, (shape[0], 1)), nn.Conv1d(shape[0], classes, 1), nn.Flatten()
+    )

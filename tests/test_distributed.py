@@ -11,6 +11,7 @@ from reference import plain_training
 from support import TESTS, execute, finish, largest_difference, read_json, start, write_clients
 
 import aclmpi
+from aclmpi.algorithms import IN_ROUNDS
 from aclmpi.parallel.devices import pick_device, thread_share
 from aclmpi.parallel.placement import place
 from aclmpi.parallel.reducer import choose_route
@@ -77,6 +78,18 @@ def test_one_two_and_three_ranks_agree():
             "plan": {"divergence": "joint", "capacity": "auto"},
         },
     }
+    configs["rounds"] = {
+        "data": data | {"shift": {"kind": "rotation", "groups": 2}},
+        "methods": list(IN_ROUNDS),
+        "plan": {"groups": 2, "divergence": "conditional"},
+        "fed": {
+            "rounds": 6,
+            "share": 0.4,
+            "epochs": 1,
+            "lr": 0.1,
+            "alignment": {"eta": 0.5, "partners": True},
+        },
+    }
     configs = {name: config | {"train": {"steps": 60}} for name, config in configs.items()}
     Path("configs.json").write_text(json.dumps(configs))
     for ranks in (1, 2, 3):
@@ -89,6 +102,7 @@ def test_one_two_and_three_ranks_agree():
             for method, found in results["methods"].items():
                 assert found["groups"] == one[method]["groups"]
                 assert found["accuracy"] == pytest.approx(one[method]["accuracy"], abs=0.005)
+            assert name != "rounds" or largest_difference("rounds-1", f"rounds-{ranks}") < 1e-4
 
 
 def test_clients_go_largest_first_to_the_lightest_rank_that_sees_them():

@@ -22,7 +22,7 @@ def test_a_step_keeps_to_its_device_and_never_reads_a_value(model, monkeypatch):
         "train": {"weight_decay": "auto"},
     }
     with bench_for(config, "train.device=cpu") as host:
-        bench = Bench(host.config, host.federation, host.model, host.world, torch.device("meta"))
+        bench = Bench(host.config, host.federation, host.models, host.world, torch.device("meta"))
         wave = Wave(bench, job(70, label_prior=True), [0, 1, 2])
         for step in (0, 1, 69):
             wave.step(step)

@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from tables import DATA, patients, save
 import aclmpi
 from aclmpi.algorithms import METHODS
 from aclmpi.cli import main
+from aclmpi.training import rounds
 from aclmpi.training.wave import Wave
 
 
@@ -31,17 +33,20 @@ def config(arrays):
 
 def cut_short(config, after, out="r", how=None):
     """Run, or resume, until `after` steps have been taken."""
-    real, taken = Wave.step, []
+    taken = []
 
-    def step(self, number):
+    def step(real, *arguments):
         if len(taken) == after and how is None:
             raise Killed
-        taken.append(real(self, number))
+        taken.append(real(*arguments))
         if len(taken) == after and how:
             os.kill(os.getpid(), how)
+        return taken[-1]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Wave, "step", step)
+        real_step = Wave.step
+        patch.setattr(Wave, "step", lambda *arguments: step(real_step, *arguments))
+        patch.setattr(rounds, "play_round", partial(step, rounds.play_round))
         try:
             aclmpi.run(config, out, resume=True)
         except Killed:
@@ -68,10 +73,11 @@ def test_every_method_resumes_bit_for_bit(config, monkeypatch):
         "shift": {"kind": "rotation", "groups": 2},
     }
     config |= {"data": data | {"crop": 7}, "model": "mlp", "methods": list(METHODS)}
+    config |= {"plan": {"groups": 2}, "fed": {"rounds": 9, "share": 0.5, "epochs": 1}}
     attempts = 1
     while not cut_short(config, 7):
         attempts += 1
-    assert attempts > 2 * len(METHODS)
+    assert attempts > len(METHODS)
     check_same(config)
 
 

@@ -3,15 +3,19 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from aclmpi.algorithms import baselines
+from aclmpi.algorithms import baselines, fedhenn_hetero
 from aclmpi.algorithms.aclc import aclc
 from aclmpi.algorithms.aclmm import aclmm
 from aclmpi.algorithms.auto import auto
+from aclmpi.algorithms.fedavg import FedAvg
+from aclmpi.algorithms.fedhenn import GLOBAL, FedHenn
+from aclmpi.algorithms.fedprox import FedProx
+from aclmpi.algorithms.fedrep import FedRep
+from aclmpi.algorithms.ifca import Ifca
 from aclmpi.algorithms.personalized import personalized
 from aclmpi.algorithms.plan import Plan
 from aclmpi.algorithms.survey import Survey
-from aclmpi.config import Config
-from aclmpi.errors import InputError, suggest
+from aclmpi.training.rounds import RoundMethod
 
 METHODS: dict[str, Callable[[Survey], Plan]] = {
     "local": baselines.local,
@@ -22,53 +26,22 @@ METHODS: dict[str, Callable[[Survey], Plan]] = {
     "aclmm": aclmm,
     "aclc": aclc,
     "auto": auto,
+    "fedavg": baselines.centralized,
+    "fedprox": baselines.centralized,
+    "fedrep": baselines.local,
+    "ifca": baselines.centralized,
+    "fedhenn": baselines.local,
+    "fedhenn-hetero": fedhenn_hetero.plan,
 }
-MAX_PLANNED = 12_000
-MAX_SUMMARY_CELLS = 250_000
-
-
-def check_methods(config: Config) -> None:
-    for method in config.methods:
-        if method not in METHODS:
-            raise InputError(f"methods: there is no '{method}'. {suggest(method, METHODS)}")
-        if config.methods.count(method) > 1:
-            raise InputError(f"methods: '{method}' is listed twice. List it once.")
-
-
-def check_limits(config: Config, clients: int, classes: int = 1) -> None:
-    """Refuse what cannot be planned, before the work that would show it."""
-    methods, plan = set(config.methods), config.plan
-    paper = methods & {"personalized", "aclmm", "aclc"}
-    limits = [
-        (
-            paper or "auto" in methods,
-            MAX_PLANNED,
-            "Planning",
-            "Merge small clients, or plan a part",
-        ),
-        ("personalized" in methods, 2000, "personalized", "Use aclmm or auto"),
-        ("aclc" in methods, 2000, "aclc", "Use aclmm or auto"),
-        (paper and plan.weights == "conic", 500, "plan.weights: conic", "Use closed-form"),
-        ("aclmm" in methods and plan.planner == "sdp", 500, "plan.planner: sdp", "Use auto"),
-    ]
-    for applies, most, what, fix in limits:
-        if applies and clients > most:
-            raise InputError(
-                f"{what} takes at most {most:,} clients, and there are {clients:,}. {fix}."
-            )
-    summarised = "auto" in methods or (
-        paper and (plan.divergence != "label-js" or plan.capacity == "auto")
-    )
-    if summarised and clients * classes > MAX_SUMMARY_CELLS:
-        raise InputError(
-            f"Summaries take at most {MAX_SUMMARY_CELLS:,} clients × classes, and there are "
-            f"{clients:,} × {classes}. Merge clients or classes, or use aclmm with label-js."
-        )
-    if methods & {"aclmm", "aclc"} and plan.groups != "auto" and plan.groups > clients:
-        raise InputError(
-            f"plan.groups is {plan.groups}, and there are only {clients} clients. "
-            "Ask for fewer groups, or for auto."
-        )
+# These train in rounds, by the class that is named. The others share the weighted trainer.
+IN_ROUNDS: dict[str, type[RoundMethod]] = {
+    "fedavg": FedAvg,
+    "fedprox": FedProx,
+    "fedrep": FedRep,
+    "ifca": Ifca,
+    "fedhenn": FedHenn,
+    "fedhenn-hetero": fedhenn_hetero.FedHennHetero,
+}
 
 
 def make_plans(survey: Survey) -> dict[str, Plan]:
@@ -81,4 +54,6 @@ def make_plans(survey: Survey) -> dict[str, Plan]:
         for note in plan.notes:
             survey.say(f"{method}: {note}")
         plans[method] = plan
+        if method == "fedhenn":
+            plans[GLOBAL] = replace(baselines.centralized(survey), label_prior=plan.label_prior)
     return plans

@@ -11,7 +11,7 @@ from aclmpi.algorithms.plan import by_size
 from aclmpi.config import ModelConfig
 from aclmpi.data.encoding import Encoding
 from aclmpi.errors import InputError
-from aclmpi.models import representation
+from aclmpi.models.layers import representation
 from aclmpi.models.outside import torchvision_model
 from aclmpi.training.bench import Bench
 from aclmpi.training.cohort import state_of

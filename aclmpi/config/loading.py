@@ -8,13 +8,12 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from aclmpi.config.schema import Config
+from aclmpi.config.schema import Config, ModelShare
 from aclmpi.errors import InputError, suggest
 from aclmpi.text import decode
 
 MAX_BYTES = 2**20
 SHORT_FORMS = {"data": "source", "model": "name", "split": "kind", "shift": "kind"}
-WEIGHT_FILES = (".safetensors",)
 
 
 def load_config(
@@ -103,6 +102,10 @@ def _normalised(tree: Mapping[Any, Any], origin: str, depth: int = 0) -> dict[st
         key = _key(name)
         if key in SHORT_FORMS and isinstance(value, str):
             value = {SHORT_FORMS[key]: value}
+        if key == "models" and isinstance(value, list):
+            value = [
+                _normalised(v, origin, depth + 1) if isinstance(v, Mapping) else v for v in value
+            ]
         plain[key] = _normalised(value, origin, depth + 1) if isinstance(value, Mapping) else value
     return plain
 
@@ -128,15 +131,14 @@ def _override(tree: dict[str, Any], override: str) -> None:
     tree.update(_normalised({key: value}, f"'{override}'"))
 
 
-def _anchor_paths(tree: dict[str, Any], base: Path) -> None:
-    for name, key in (("data", "path"), ("model", "pretrained")):
-        section = tree.get(name)
-        value = section.get(key) if isinstance(section, dict) else None
-        if not isinstance(value, str | os.PathLike):
-            continue
-        text = os.fspath(value).strip()
-        if key == "path" or text.endswith(WEIGHT_FILES):
-            tree[name][key] = os.path.abspath(base / os.path.expanduser(text))
+def _anchor_paths(tree: dict[str, Any] | list[Any], base: Path) -> None:
+    for key, value in list(tree.items() if isinstance(tree, dict) else enumerate(tree)):
+        if isinstance(value, dict) or (key == "models" and isinstance(value, list)):
+            _anchor_paths(value, base)
+        elif isinstance(tree, dict) and isinstance(value, str | os.PathLike):
+            text = os.fspath(value).strip()
+            if key == "path" or (key == "pretrained" and text.endswith(".safetensors")):
+                tree[str(key)] = os.path.abspath(base / os.path.expanduser(text))
 
 
 def _valid_keys(section: type[BaseModel], prefix: str = "") -> list[str]:
@@ -151,6 +153,8 @@ def _valid_keys(section: type[BaseModel], prefix: str = "") -> list[str]:
 def _unknown(key: str) -> str:
     valid = _valid_keys(Config)
     section, _, name = key.rpartition(".")
+    if section == "models":
+        return f"unknown key '{key}'. {suggest(name, ModelShare.model_fields)}"
     if elsewhere := [other for other in valid if other.rpartition(".")[2] == name]:
         return f"unknown key '{key}'. Did you mean '{elsewhere[0]}'?"
     siblings = [other.rpartition(".")[2] for other in valid if other.rpartition(".")[0] == section]

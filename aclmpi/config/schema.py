@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
+from aclmpi.config.federated import FedConfig
 from aclmpi.config.values import (
     Count,
     Keyword,
@@ -12,28 +13,12 @@ from aclmpi.config.values import (
     NonNegative,
     Positive,
     Real,
+    Section,
     Several,
     expecting,
 )
 
 PUBLIC_SOURCES = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", str_strip_whitespace=True, coerce_numbers_to_str=True
-    )
-
-    def _only_with(self, chooser: str, owners: dict[str, tuple[str, ...]]) -> None:
-        """Refuse a key that would have no effect. `owners` lists the choices that read each."""
-        chosen = getattr(self, chooser)
-        for key, choices in owners.items():
-            default = type(self).model_fields[key].get_default(call_default_factory=True)
-            if chosen not in choices and getattr(self, key) != default:
-                raise ValueError(
-                    f"'{key}' has no effect with {chooser} '{chosen}'; "
-                    f"remove it, or use {chooser} {' or '.join(choices)}"
-                )
 
 
 def _short_for(key: str) -> BeforeValidator:
@@ -139,6 +124,13 @@ class ModelConfig(Section):
     name: Annotated[str, Field(min_length=1)] = "auto"
     hidden: Annotated[list[Count], Several] = [64]
     pretrained: Annotated[bool | str, Field(union_mode="left_to_right")] = False
+    layer: str | None = None
+
+
+class ModelShare(ModelConfig):
+    name: Annotated[str, Field(min_length=1)]
+    share: Positive | None = None
+    clients: Annotated[list[str], Several] = []
 
 
 class AclcConfig(Section):
@@ -186,6 +178,7 @@ class Config(Section):
     seed: Natural = 0
     data: Annotated[DataConfig, _short_for("source")]
     model: Annotated[ModelConfig, _short_for("name")] = ModelConfig()
+    models: list[Annotated[ModelShare, _short_for("name")]] = []
     methods: Annotated[list[Annotated[str, Keyword]], Field(min_length=1), Several] = [
         "local",
         "centralized",
@@ -193,6 +186,7 @@ class Config(Section):
     ]
     plan: PlanConfig = PlanConfig()
     train: TrainConfig = TrainConfig()
+    fed: FedConfig = FedConfig()
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
 
 
 def _number(value: Any) -> Any:
@@ -54,3 +54,20 @@ Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_whole)]
 Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
 Positive = Annotated[Real, Field(gt=0)]
 NonNegative = Annotated[Real, Field(ge=0)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", str_strip_whitespace=True, coerce_numbers_to_str=True
+    )
+
+    def _only_with(self, chooser: str, owners: dict[str, tuple[str, ...]]) -> None:
+        """Refuse a key that would have no effect. `owners` lists the choices that read each."""
+        chosen = getattr(self, chooser)
+        for key, choices in owners.items():
+            default = type(self).model_fields[key].get_default(call_default_factory=True)
+            if chosen not in choices and getattr(self, key) != default:
+                raise ValueError(
+                    f"'{key}' has no effect with {chooser} '{chosen}'; "
+                    f"remove it, or use {chooser} {' or '.join(choices)}"
+                )

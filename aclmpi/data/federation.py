@@ -75,6 +75,7 @@ class Federation:
     true_groups: np.ndarray | None
     notes: list[str]
     tested: list[Tested]  # of this rank's clients
+    public: np.ndarray | None = None  # inputs that belong to no client, for FedHeNN's alignment
 
     def record(self) -> dict[str, Any]:
         """What a run stores of its data: enough to use its models, and to know the data again."""
@@ -83,6 +84,7 @@ class Federation:
             "label_counts": self.label_counts.tolist(),
             "test_sizes": self.test_sizes.tolist(),
             "digests": self.digests,
+            "public": None if self.public is None else _digest(self.public).tobytes().hex(),
             "encoding": asdict(self.encoding),
         }
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from aclmpi.config import ModelConfig
 from aclmpi.errors import InputError
@@ -21,6 +21,10 @@ IMAGE_MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
     "small-cnn": partial(
         cnn, filters=(32, 64, 64), pooled=(True, True, False), hidden=(64,), kernel=3
     ),
+    "pfl-cnn": partial(cnn, filters=(32, 64), pooled=(False, True), hidden=(128,), kernel=3),
+    "fedhenn-cnn": partial(_two, filters=(64, 64), hidden=(120, 64)),
+    "fedhenn-cnn-shallow": partial(_two, filters=(64, 64), hidden=(120,)),
+    "fedhenn-cnn-wide": partial(_two, filters=(64, 128), hidden=(256, 128)),
     "resnet18": resnet18,
 }
 
@@ -47,20 +51,3 @@ def build_model(
                 f"model.name {config.name} needs images, and the inputs are vectors. Use mlp."
             )
         return IMAGE_MODELS[config.name](shape, classes).to(memory_format=torch.channels_last)
-
-
-def representation(model: nn.Module, x: Tensor) -> Tensor:
-    """What the model's last linear layer receives for the batch `x`."""
-    seen: list[Tensor] = []
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
-    hooks = [
-        layer.register_forward_pre_hook(lambda _, args: seen.append(args[0])) for layer in layers
-    ]
-    try:
-        model(x)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    if not seen:
-        raise InputError("Learned features need a model that ends in nn.Linear. Add that layer.")
-    return seen[-1].flatten(1)

@@ -29,7 +29,13 @@ CONTENTS = (
     *("models", "checkpoints", "tensorboard", "report.html", "test_rows.csv", "scaling.csv"),
 )
 # These change where or how fast a run goes, and not what it computes.
-FREE_ON_RESUME = ("data.path", "train.device", "train.overlap", "train.checkpoint_seconds")
+FREE_ON_RESUME = (
+    "data.path",
+    "fed.alignment.path",
+    "train.device",
+    "train.overlap",
+    "train.checkpoint_seconds",
+)
 
 
 class RunFolder:
@@ -112,6 +118,8 @@ def _data_changes(record: dict[str, Any], data: dict[str, Any]) -> list[str]:
     changes += [f"client '{name}' is new" for name in new if name not in old]
     if record["encoding"]["labels"] != data["encoding"]["labels"]:
         changes.append(f"the labels were {listing(record['encoding']['labels'])}")
+    if record["public"] != data["public"]:
+        changes.append("the alignment file changed")
     # A table's scales are shared, so one changed cell changes every client's digest.
     if record["encoding"]["reader"] != data["encoding"]["reader"]:
         was, now = (

@@ -22,6 +22,8 @@ from aclmpi.results.files import checksum, write_bytes, write_json, writing
 from aclmpi.results.folder import RunFolder
 from aclmpi.training.cohort import State
 
+PHASES = ("train", "communication", "evaluate", "store")
+
 
 @dataclass
 class Outcome:
@@ -31,7 +33,8 @@ class Outcome:
     losses: np.ndarray  # the training loss, summed over the steps of each point of the curve
     accuracies: np.ndarray  # at each evaluation
     stored: dict[int, str] = field(default_factory=dict)  # finished models' checksums
-    seconds: dict[str, float] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
+    groups: list[int] | None = None  # where training itself decides them
 
 
 @dataclass
@@ -112,7 +115,11 @@ class Checkpoints:
         RunFolder(draft).write_arrays("outcomes.npz", arrays)
         files = {_snapshot_path(draft, n).name: value for n, value in checksums.items()}
         outcomes = {
-            method: {"stored": list(outcome.stored.items()), "seconds": outcome.seconds}
+            method: {
+                "stored": list(outcome.stored.items()),
+                "seconds": outcome.seconds,
+                "groups": outcome.groups,
+            }
             for method, outcome in progress.outcomes.items()
         }
         state = vars(progress) | {"outcomes": outcomes}
@@ -167,6 +174,7 @@ def _read(path: Path) -> Progress | None:
                 **RunFolder(path).arrays("outcomes.npz", f"{method}/"),
                 stored=dict(outcome["stored"]),
                 seconds=outcome["seconds"],
+                groups=outcome["groups"],
             )
             for method, outcome in body["state"]["outcomes"].items()
         }

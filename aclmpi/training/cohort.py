@@ -1,7 +1,7 @@
 """Copies of one model whose parameters are the rows of one flat buffer."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,14 @@ def state_of(model: nn.Module) -> State:
         name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, value in model.state_dict().items()
     }
+
+
+def _store_gradients(
+    loss: Tensor, leaves: Sequence[Tensor], targets: list[Tensor], places: list[int] | None
+) -> None:
+    if places is not None:
+        leaves, targets = [leaves[i] for i in places], [targets[i] for i in places]
+    torch._foreach_copy_(targets, list(torch.autograd.grad(loss, leaves, materialize_grads=True)))
 
 
 class Cohort:
@@ -58,36 +66,43 @@ class Cohort:
             offset += shape.numel()
         return views
 
-    def backward(self, k: int, loss: Tensor) -> None:
-        """Make model k's gradient that of `loss`."""
-        found = torch.autograd.grad(loss, self.leaves[k], materialize_grads=True)
-        torch._foreach_copy_(self.targets[k], list(found))
+    def backward(self, k: int, loss: Tensor, places: list[int] | None = None) -> None:
+        """Make model k's gradient that of `loss`, for all parameters or those at `places`."""
+        _store_gradients(loss, self.leaves[k], self.targets[k], places)
 
     def forward_all(self, x: Tensor) -> Tensor:
-        """Every model on its own batch, (models, n, ...), as batched matrix products."""
+        """The first len(x) models, each on its own batch, as batched matrix products."""
 
         def forward(parameters: list[Tensor], batch: Tensor) -> Tensor:
             named = dict(zip(self.names, parameters, strict=True))
             return torch.func.functional_call(self.template, named, (batch,), tie_weights=False)
 
-        return torch.vmap(forward)(self.stacked, x)
+        first = self.stacked if len(x) == len(self.models) else [p[: len(x)] for p in self.stacked]
+        return torch.vmap(forward)(first, x)
 
-    def backward_all(self, loss: Tensor) -> None:
-        torch._foreach_copy_(self.stacked_gradients, list(torch.autograd.grad(loss, self.stacked)))
+    def backward_all(self, loss: Tensor, places: list[int] | None = None) -> None:
+        _store_gradients(loss, self.stacked, self.stacked_gradients, places)
 
-    def update(self, lr: float, momentum: float, skip: Tensor | None = None) -> None:
-        """One SGD step for all models, or none if `skip` holds 1; the host is not told which."""
+    def update(
+        self,
+        lr: float,
+        momentum: float,
+        skip: Tensor | None = None,
+        weight_decay: float = 0.0,
+        first: int | None = None,
+    ) -> None:
+        """One SGD step for all models or the `first` few; none if `skip` holds 1."""
         if len(self.parameters):
             # The function, since the Optimizer class takes seconds to import the compiler.
             sgd(
-                [self.parameters],
-                [self.gradients],
-                [self.momenta],
+                [self.parameters[:first]],
+                [self.gradients[:first]],
+                [self.momenta[:first]],
                 fused=True,
                 found_inf=skip,
                 lr=lr,
                 momentum=momentum,
-                weight_decay=0.0,
+                weight_decay=weight_decay,
                 dampening=0.0,
                 nesterov=False,
                 maximize=False,

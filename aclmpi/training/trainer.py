@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
+from torch import nn
 
 from aclmpi.errors import RunError
 from aclmpi.results.folder import RunFolder
@@ -49,9 +50,7 @@ class Trainer:
         """`advance` is told the share of the job that is done."""
         config, count = self.bench.config.train, job.weights.shape[0]
         marks = evaluation_steps(job.steps, config.evaluations, config.local_steps)
-        hits = np.zeros(self.bench.federation.test_sizes.sum(), bool)
-        fresh = Outcome(hits, np.zeros(min(CURVE_POINTS, job.steps)), np.zeros(len(marks)))
-        outcome = self.progress.outcomes.setdefault(job.name, fresh)
+        outcome = self.outcome(job.name, job.steps, marks)
         while remaining := [model for model in range(count) if model not in outcome.stored]:
             snapshots = None
             if self.progress.method == job.name:
@@ -65,14 +64,14 @@ class Trainer:
                 advance(
                     (len(outcome.stored) + len(self.progress.models) * step / job.steps) / count
                 )
-            with self._timed(outcome, "store"):
+            with self.timed(outcome, "store"):
                 states = ((n, state_of(wave.cohort.models[k])) for k, n in wave.owned())
                 path_of = partial(self.folder.model_path, job.name)
                 outcome.stored |= collect(self.world, states, path_of)
             del wave
             self.bench.reducer.release()
             self.progress.method, self.progress.models = None, []
-            self._poll(0.0, (), force=len(outcome.stored) == count)
+            self.poll(0.0, (), force=len(outcome.stored) == count)
         return outcome
 
     def _steps(self, wave: Wave, outcome: Outcome, marks: list[int]) -> Iterator[int]:
@@ -82,7 +81,7 @@ class Trainer:
         while progress.step < steps:
             first, began = progress.step, time.perf_counter()
             last = min(first + interval, next(step for step in marks if step > first))
-            with self._timed(outcome, "train"):
+            with self.timed(outcome, "train"):
                 for step in range(first, last):
                     wave.step(step)
                 wave.check(last)
@@ -90,15 +89,16 @@ class Trainer:
             outcome.losses += self.world.sum(wave.losses.double().cpu().numpy())
             wave.losses.zero_()
             if last in marks:
-                with self._timed(outcome, "evaluate"):
-                    self._evaluate(wave, outcome, marks.index(last))
+                with self.timed(outcome, "evaluate"):
+                    models, job = zip(wave.models, wave.cohort.models, strict=True), wave.job
+                    self.evaluate(models, job.groups, job.label_prior, outcome, marks.index(last))
             yield last
             if last < steps:
-                pace = self._poll(pace, ((n, wave.cohort.snapshot(k)) for k, n in wave.owned()))
+                pace = self.poll(pace, ((n, wave.cohort.snapshot(k)) for k, n in wave.owned()))
                 seconds = min(POLL_SECONDS, self.bench.config.train.checkpoint_seconds)
                 interval = stride * max(1, int(min(seconds / pace, 8 * interval)) // stride)
 
-    def _poll(
+    def poll(
         self, pace: float, snapshots: Iterable[tuple[int, State]], force: bool = False
     ) -> float:
         """Checkpoint if one is due, and stop if asked to. Returns the slowest rank's `pace`."""
@@ -115,18 +115,31 @@ class Trainer:
             )
         return float(pace)
 
-    def _evaluate(self, wave: Wave, outcome: Outcome, point: int) -> None:
+    def outcome(self, name: str, steps: int, marks: list[int]) -> Outcome:
+        """The one that a checkpoint had under this name, or else an empty one."""
+        hits = np.zeros(self.bench.federation.test_sizes.sum(), bool)
+        fresh = Outcome(hits, np.zeros(min(CURVE_POINTS, steps)), np.zeros(len(marks)))
+        return self.progress.outcomes.setdefault(name, fresh)
+
+    def evaluate(
+        self,
+        models: Iterable[tuple[int, nn.Module]],
+        groups: np.ndarray,
+        label_prior: bool,
+        outcome: Outcome,
+        point: int,
+    ) -> None:
+        """Add the scores of these numbered models to a `point` of the outcome's curve."""
         hits = np.zeros(len(outcome.hits), np.uint8)
-        for number, model in zip(wave.models, wave.cohort.models, strict=True):
-            clients = np.flatnonzero(wave.job.groups == number)
-            mark(self.bench, model, clients, wave.job.label_prior, hits)
+        for number, model in models:
+            mark(self.bench, model, np.flatnonzero(groups == number), label_prior, hits)
         self.world.max(hits)
         outcome.accuracies[point] += np.nanmean(per_client(hits, self.bench.federation.test_sizes))
         if point == len(outcome.accuracies) - 1:
             outcome.hits |= hits > 0
 
     @contextmanager
-    def _timed(self, outcome: Outcome, phase: str) -> Iterator[None]:
+    def timed(self, outcome: Outcome, phase: str) -> Iterator[None]:
         """`communication` is the part of `train` spent in sums, or waiting for other ranks."""
         reducer = self.bench.reducer
         began, before = time.perf_counter(), reducer.communication
@@ -136,4 +149,4 @@ class Trainer:
             "communication": reducer.communication - before,
         }
         for name, seconds in spent.items():
-            outcome.seconds[name] = outcome.seconds.get(name, 0.0) + seconds
+            outcome.seconds[name] += seconds

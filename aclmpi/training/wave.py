@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from aclmpi.errors import InputError, listing
 from aclmpi.training.batches import Batch, Batches
@@ -44,14 +43,23 @@ def homes(job: Job, owners: np.ndarray) -> np.ndarray:
     return np.where(low == high, low, SHARED)
 
 
+def kinds(bench: Bench, job: Job) -> np.ndarray:
+    """Each model's architecture, which is that of its clients."""
+    found = np.zeros(job.weights.shape[0], np.int64)
+    found[job.groups] = bench.kinds
+    return found
+
+
 def next_wave(bench: Bench, job: Job, remaining: list[int]) -> list[int]:
-    """As many of the `remaining` models as each rank has room for."""
-    room = int(np.clip(WAVE_BYTES // (12 * parameter_count(bench.model)), 1, MAX_WAVE))
+    """As many of the `remaining` models as each rank has room for, of one architecture."""
+    kind = kinds(bench, job)
+    size = parameter_count(bench.models[kind[remaining[0]]])
+    room = int(np.clip(WAVE_BYTES // (12 * size), 1, MAX_WAVE))
     home = homes(job, bench.federation.owners)
     loads, wave = np.zeros(bench.world.size, np.int64), []
     for model in remaining:
         ranks = slice(None) if home[model] == SHARED else slice(home[model], home[model] + 1)
-        if loads[ranks].max() < room:
+        if loads[ranks].max() < room and kind[model] == kind[remaining[0]]:
             loads[ranks] += 1
             wave.append(model)
     return wave
@@ -68,7 +76,8 @@ class Wave:
         shared = [model for model in models if home[model] == SHARED]
         self.models = shared + [model for model in models if home[model] == bench.world.rank]
         self.shared = len(shared)
-        self.cohort = Cohort(bench.model, len(self.models))
+        kind = kinds(bench, job)[models[0]]
+        self.cohort = Cohort(bench.models[kind], len(self.models))
         for k, model in enumerate(self.models):
             if snapshots:
                 self.cohort.restore(k, snapshots[model])
@@ -76,7 +85,7 @@ class Wave:
                 self.cohort.models[k].load_state_dict(job.start)
         self.batches = Batches(bench, job.weights, self.models)
         self.buffers = SharedBuffers(self.cohort.models[: self.shared], bench.reducer)
-        self.stacked = bench.built_in and bench.config.model.name == "mlp" and len(self.models) > 2
+        self.stacked = bench.stackable(kind) and len(self.models) > 2
 
         weights = job.weights[self.models]
         served = np.bincount(job.groups, minlength=len(home))[self.models] / len(job.groups)
@@ -155,12 +164,6 @@ class Wave:
             return self.job.lr
         return self.job.lr * (1 + math.cos(math.pi * step / self.job.steps)) / 2
 
-    def _losses(self, logits: Tensor, rows: Tensor) -> Tensor:
-        data, logits = self.bench.train, logits.float()
-        if self.job.label_prior:
-            logits = logits + self.bench.priors[data.slots[rows]]
-        return cross_entropy(logits, data.y[rows], reduction="none")
-
     def _loss(self, k: int, batch: Batch, part: slice | Tensor) -> Tensor:
         bench, model, rows = self.bench, self.cohort.models[k], batch.rows[k, part]
         x = bench.inputs(
@@ -168,7 +171,7 @@ class Wave:
         )
         with tolerating(model, len(rows)), bench.autocast():
             logits = model(x)
-        return self._losses(logits, rows) @ batch.weights[k, part]
+        return bench.losses(logits, rows, self.job.label_prior) @ batch.weights[k, part]
 
     def _gradients(self, batch: Batch, step: int, overlap: bool) -> Tensor:
         losses = torch.zeros(len(self.models), device=self.bench.device)
@@ -193,7 +196,9 @@ class Wave:
         x = bench.inputs(bench.train, rows, corners).unflatten(0, batch.rows.shape)
         with bench.autocast():
             logits = self.cohort.forward_all(x).flatten(0, 1)
-        losses = (self._losses(logits, rows).view_as(batch.weights) * batch.weights).sum(1)
+        losses = (
+            bench.losses(logits, rows, self.job.label_prior).view_as(batch.weights) * batch.weights
+        ).sum(1)
         self.cohort.backward_all(losses.sum())
         return losses.detach()
 

@@ -127,7 +127,9 @@ def heat_map(matrix: np.ndarray, groups: np.ndarray, names: Sequence[str], shade
 
 
 @matplotlib.rc_context(STYLE)
-def curves(lines: Mapping[str, Sequence[Sequence[float]]], label: str, percent: bool) -> str:
+def curves(
+    lines: Mapping[str, Sequence[Sequence[float]]], unit: str, label: str, percent: bool
+) -> str:
     figure, axes = _canvas(4.6, 3.0)
     for number, (name, points) in enumerate(lines.items()):
         steps, values = np.array(points).T
@@ -141,6 +143,6 @@ def curves(lines: Mapping[str, Sequence[Sequence[float]]], label: str, percent: 
         )
     if percent:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.set(xlabel="step", ylabel=label, xlim=(0, None))
+    axes.set(xlabel=unit, ylabel=label, xlim=(0, None))
     axes.legend(frameon=False, fontsize=8)
     return _address(figure)

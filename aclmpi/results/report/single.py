@@ -184,6 +184,9 @@ def _partners(run: StoredRun, method: str, groups: np.ndarray) -> dict[str, Any]
     page["optimal"] = bool(run.plans[method].get("capacity"))
     if page["optimal"]:
         weights = run.arrays("plan.npz", f"{prefix}weights")[""][drawn]
+    elif method == "ifca":  # its groups came from training, not from the plan
+        together = (groups[drawn, None] == groups) * run.label_counts.sum(1)
+        weights = together / together.sum(1, keepdims=True)
     else:
         weights = run.model_weights(method, len(groups))[groups[drawn]].toarray()
     page["similarity"] = figures.heat_map(weights @ weights.T, groups[drawn], names, "Blues")
@@ -200,13 +203,17 @@ def _spread(items: np.ndarray, most: int) -> np.ndarray:
 
 def _curves(run: StoredRun) -> list[tuple[str, str]]:
     drawn = []
-    for name, label in (
-        ("loss", "training loss"),
-        ("accuracy", f"{run.config.data.evaluate} accuracy"),
-    ):
-        lines = {method: found["curves"][name] for method, found in run.methods.items()}
-        if name == "loss" or run.config.train.evaluations > 1:
-            drawn.append((label, figures.curves(lines, label, percent=name == "accuracy")))
+    labels = {"loss": "training loss", "accuracy": f"{run.config.data.evaluate} accuracy"}
+    for unit in ("step", "round"):
+        methods = {
+            m: found for m, found in run.methods.items() if ("rounds" in found) == (unit == "round")
+        }
+        for name, label in labels.items():
+            lines = {method: found["curves"][name] for method, found in methods.items()}
+            if lines and (name == "loss" or run.config.train.evaluations > 1):
+                drawn.append(
+                    (label, figures.curves(lines, unit, label, percent=name == "accuracy"))
+                )
     return drawn
 
 

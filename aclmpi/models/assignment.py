@@ -1,0 +1,36 @@
+"""Which client has which architecture."""
+
+import numpy as np
+
+from aclmpi.config import Config, ModelConfig
+from aclmpi.errors import InputError, listing, suggest
+from aclmpi.seeding import stream
+
+
+def architectures(config: Config) -> list[ModelConfig]:
+    return list(config.models) or [config.model]
+
+
+def assign(config: Config, names: list[str]) -> np.ndarray:
+    """Each client's place in `architectures`: as named, and the rest at random by share."""
+    kinds = np.full(len(names), -1 if config.models else 0)
+    numbers = {name: number for number, name in enumerate(names)}
+    for kind, entry in enumerate(config.models):
+        for name in entry.clients:
+            if name not in numbers:
+                raise InputError(f"models: there is no client '{name}'. {suggest(name, names)}")
+            if kinds[numbers[name]] not in (-1, kind):
+                raise InputError(f"models: client '{name}' is listed twice. Give it one model.")
+            kinds[numbers[name]] = kind
+    rest = stream(config.seed, "architectures").permutation(np.flatnonzero(kinds < 0))
+    if len(rest):
+        shares = np.array([entry.share or float(not entry.clients) for entry in config.models])
+        if not shares.any():
+            raise InputError(
+                f"models: no entry covers the clients {listing(names[i] for i in sorted(rest))}. "
+                "List them, or add an entry without 'clients'."
+            )
+        kinds[rest] = np.searchsorted(
+            np.cumsum(shares) / shares.sum(), (np.arange(len(rest)) + 0.5) / len(rest)
+        )
+    return kinds
