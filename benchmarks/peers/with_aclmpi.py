@@ -1,0 +1,30 @@
+"""FedAvg in aclmpi, one rank a core."""
+
+import sys
+import time
+
+import numpy as np
+from task import load
+
+from aclmpi.algorithms import IN_ROUNDS
+from aclmpi.algorithms.plan import by_size
+from aclmpi.config import load_config
+from aclmpi.console import Console
+from aclmpi.parallel.world import World
+from aclmpi.preparation import prepared
+from aclmpi.training.rounds import play_round
+from aclmpi.training.wave import Job
+
+if __name__ == "__main__":
+    task, world, ends = load(sys.argv[1]), World(), []
+    with prepared(load_config(task.settings["config"]), world, Console(False)) as bench:
+        bench.bf16, groups = task.settings["bf16"], np.zeros(len(task.y), np.int64)
+        job = Job(
+            "fedavg", groups, by_size(groups, bench.federation.sizes), task.settings["rounds"], 0.1
+        )
+        method = IN_ROUNDS["fedavg"](bench, job)
+        for number in range(task.settings["rounds"]):
+            play_round(method, number, method.lottery.draw(number))
+            ends.append(time.perf_counter())
+        if world.is_root:
+            task.report(ends, method.crews[0].load(method.shared[0]))
