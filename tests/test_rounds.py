@@ -56,6 +56,14 @@ def test_each_method_matches_its_serial_reference(arrays, method, model):
         check_stored(method, getattr(Serial(bench), method)(*[2] * (method == "ifca")))
 
 
+@pytest.mark.parametrize("method", ["fedavg", "fedprox", "fedrep", "fedhenn"])
+def test_plain_sgd_on_a_large_dense_layer_matches_too(arrays, method):
+    model = {"name": "mlp", "hidden": [400, 400]}
+    config, _ = run(arrays | {"model": model}, method, momentum=0, weight_decay=0, rounds=2)
+    with bench_for(config) as bench:
+        check_stored(method, getattr(Serial(bench), method)())
+
+
 @pytest.mark.parametrize(
     ("kernel", "partners"), [("linear", False), ("rbf", False), ("linear", True)]
 )

@@ -231,6 +231,11 @@ def test_distinct_measurements_are_no_identifiers():
         loaded(ignore="incom")
 
 
+def test_a_likely_typo_is_pointed_out():
+    save(with_cell("outcome", "well."))
+    assert any("'well' and 'well.'" in note for note in loaded().notes)
+
+
 def test_letter_case_can_be_kept():
     save(*with_column("gene", ["AA", "Aa", "aa"] * 20))
     assert any("AA = Aa = aa" in note for note in loaded().notes)
@@ -265,7 +270,8 @@ def test_input_past_a_limit_is_refused(monkeypatch, limit, word):
 def test_the_heart_files(shared_data):
     one = loaded(path=shared_data / "heart/heart_disease_uci.csv", label="num", client="dataset")
     assert (one.sizes + one.test_sizes).tolist() == [304, 293, 123, 200]
-    assert one.notes == ["Left out as identifiers: id."]
+    assert one.notes[0] == "Left out as identifiers: id."
+    assert one.notes[1] == "Read as numbers: age, ca, chol, oldpeak, thalch, trestbps."
     Path("d").mkdir()
     for path in (shared_data / "heart").glob("*.data"):
         Path("d", path.name).write_bytes(path.read_bytes())

@@ -167,6 +167,8 @@ def _explain(error: ValidationError) -> str:
     key = ".".join(part for part in first["loc"] if isinstance(part, str))
     if first["type"] == "extra_forbidden":
         return _unknown(key)
+    if first["type"] == "missing" and key != "data":
+        return f"'{key}' is required{'; or for a table, data.label' * (key == 'data.source')}."
     if first["type"] == "missing":
         return f"'{key}' is required. The smallest config is 'data: digits'."
     if first["type"] == "model_type":

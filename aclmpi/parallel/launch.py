@@ -17,6 +17,8 @@ LAUNCHERS = (
 def launcher() -> tuple[str, int, int] | None:
     """The launcher that started this process, its process count, and this one's number."""
     for name, size, rank in LAUNCHERS:
+        if name == "srun" and "SLURM_PTY_PORT" in os.environ:
+            continue  # a command typed into `srun --pty bash` runs once, whatever the task count
         if os.environ.get(size, "").isdigit():
             count = os.environ.get("PMI_SIZE", "") if size == "MPI_LOCALNRANKS" else ""
             return name, int(count or os.environ[size]), int(os.environ.get(rank, "0"))

@@ -11,6 +11,7 @@ from aclmpi.seeding import stream
 from aclmpi.training.bench import Bench
 from aclmpi.training.buffers import saved_buffers, tolerating
 from aclmpi.training.cohort import Cohort, parameter_count
+from aclmpi.training.descent import DirectDescent, large_dense_layer
 
 # Small MLPs train side by side, while their parameters still fit a processor's cache.
 STACK_VALUES = 2**20
@@ -44,12 +45,17 @@ class Crew:
 
     def __init__(self, bench: Bench, kind: int, label_prior: bool, stack: bool) -> None:
         self.bench, self.label_prior, self.config = bench, label_prior, bench.config.fed
-        template, self.kind = bench.models[kind], kind
-        seats = STACK_VALUES // parameter_count(template) if stack and bench.stackable(kind) else 1
+        template = bench.models[kind]
+        plain = bench.built_in and not (self.config.momentum or self.config.weight_decay)
+        direct = plain and large_dense_layer(template) is not None
+        stack = stack and bench.stackable(kind) and not direct
+        seats = STACK_VALUES // parameter_count(template) if stack else 1
         self.seats = min(seats, MAX_STACK) if seats > 2 else 1
         self.cohort = Cohort(template, self.seats)
         self.model, self._buffers = self.cohort.models[0], saved_buffers(self.cohort.models[0])
         self.initial = self.vector().clone()
+        layer = large_dense_layer(self.model) if direct else None
+        self._descent = layer and DirectDescent(self.model, layer)
 
     def vector(self, seat: int = 0) -> Tensor:
         """May be a view, which the next client overwrites."""
@@ -81,6 +87,8 @@ class Crew:
         totals, taken = torch.zeros(len(clients), device=bench.device), np.zeros(len(clients))
         bench.seed_noise(clients[0], number)
         for phase in lesson.phases:
+            changed = lesson.penalty or lesson.proximal or phase.trained or bench.bf16
+            descent = None if changed else self._descent
             rows, weights, corners, counts = self._batches(clients, phase.epochs, rngs)
             if config.momentum:
                 cohort.momenta.zero_()
@@ -105,6 +113,9 @@ class Crew:
                 each = bench.losses(logits, rows[part].flatten(), self.label_prior)
                 losses = (each.view(active, -1) * weights[part]).sum(1)
                 totals[:active] += losses.detach()
+                if descent:
+                    descent.step(losses[0], config.lr)
+                    continue
                 if self.seats > 1:
                     cohort.backward_all(losses.sum(), phase.trained)
                 else:

@@ -59,6 +59,9 @@ def choose_features(
             " ".join(["The table has no column to learn from.", *notes])
             + " List the useful ones in data.numeric or data.categorical."
         )
+    for kind, categorical in (("numbers", False), ("categories", True)):
+        if used := [f.name for f in features if (f.categories is not None) == categorical]:
+            notes.append(f"Read as {kind}: {listing(used, 12)}.")
     return features, notes
 
 
@@ -158,7 +161,17 @@ def _category(parts: list[Part], key: str, name: str, world: World, notes: list[
 
 
 def spelling_notes(name: str, spellings: dict[str, list[str]]) -> list[str]:
-    merged = [" = ".join(found) for key, found in spellings.items() if key and len(found) > 1]
-    return [
-        f"In '{name}', letter case is ignored: {listing(merged, 3)} (see data.match_case)."
-    ] * bool(merged)
+    """Which spellings were taken as one, and which were kept apart though they look like typos."""
+    notes = []
+    if merged := [" = ".join(found) for key, found in spellings.items() if key and len(found) > 1]:
+        notes.append(
+            f"In '{name}', letter case is ignored: {listing(merged, 3)} (see data.match_case)."
+        )
+    alike: dict[str, list[str]] = {}
+    for key, found in sorted(spellings.items()):
+        alike.setdefault(re.sub(r"[ _]|(?<=\w)-(?=\w)|[.,;:]+$", "", key), []).append(
+            repr(found[0])
+        )
+    if doubts := [" and ".join(found) for key, found in alike.items() if key and len(found) > 1]:
+        notes.append(f"In '{name}', these look alike but count as different: {listing(doubts, 3)}.")
+    return notes
