@@ -1,0 +1,37 @@
+"""Run folders as each format stored them. Never regenerate them: they stand for users' runs."""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from support import TESTS, read_json
+
+import aclmpi
+from aclmpi.cli import main
+
+
+@pytest.fixture(params=sorted(path.name for path in (TESTS / "stored").iterdir()))
+def stored(request):
+    shutil.copytree(TESTS / "stored" / request.param, ".", dirs_exist_ok=True)
+
+
+def test_a_finished_run_predicts_joins_and_reports(stored):
+    expected = pd.read_csv("expected.csv")
+    found = aclmpi.predict("finished", "t.csv")
+    assert found.labels == expected.prediction.tolist()
+    assert found.probabilities[:, 0] == pytest.approx(expected["p(ill)"], abs=1e-5)
+    assert len(aclmpi.predict("finished", "new.csv", "Joined").labels) == 30
+    assert aclmpi.join("finished", "new.csv", "Again")["models"]["auto"] == 1
+    assert main(["report", "finished"]) == 0
+    assert "should train in 2 groups" in Path("finished/report.html").read_text()
+
+
+def test_an_interrupted_run_goes_on_from_its_checkpoint(stored, capsys):
+    assert main(["run", "config.yaml", "--out", "interrupted", "--resume"]) == 0
+    assert "at step 20 of auto" in capsys.readouterr().out
+    resumed, finished = (
+        read_json(run, "results.json")["methods"] for run in ("interrupted", "finished")
+    )
+    assert resumed["auto"]["groups"] == finished["auto"]["groups"]
+    assert resumed["auto"]["accuracy"] == pytest.approx(finished["auto"]["accuracy"], abs=0.02)
