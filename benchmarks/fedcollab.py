@@ -23,7 +23,6 @@ def row(name: str, runs: list[dict]) -> list[object]:
         f"{np.mean([g.gain > 0 for g in gains]):.0%}",
         sum((g.high < 0).sum() for g in gains),
         f"{100 * min(g.gain.min() for g in gains):+.1f}",
-        f"{np.mean([method['seconds']['train'] for method in found]):.0f}",
     ]
 
 
@@ -33,6 +32,8 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=3)
     args, overrides = parser.parse_known_args()
     runs = [run(f"fedcollab-{args.shift}", f"seed={s}", *overrides) for s in range(args.seeds)]
-    headers = ["Method", "Models", "Accuracy", "Gain", "Lose", "Worst gain", "Training, s"]
+    headers = ["Method", "Models", "Accuracy", "Gain", "Lose", "Worst gain"]
     table(headers, (row(name, runs) for name in runs[0]["methods"]))
-    say(f"Planning: {np.mean([r['seconds']['plan'] for r in runs]):.1f} s")
+    choosing = np.mean([r["seconds"]["plan"] for r in runs])
+    training = np.mean([r["methods"]["auto"]["seconds"]["train"] for r in runs])
+    say(f"auto: {choosing:.1f} s to choose, {training:.0f} s to train its groups")

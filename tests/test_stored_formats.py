@@ -22,7 +22,7 @@ def test_a_finished_run_predicts_joins_and_reports(stored):
     assert found.labels == expected.prediction.tolist()
     assert found.probabilities[:, 0] == pytest.approx(expected["p(ill)"], abs=1e-5)
     assert len(aclmpi.predict("finished", "new.csv", "Joined").labels) == 30
-    assert aclmpi.join("finished", "new.csv", "Again")["models"]["auto"] == 1
+    assert aclmpi.join("finished", "new.csv", "Again")["models"]["auto"] == 0  # East and West
     assert main(["report", "finished"]) == 0
     assert "should train in 2 groups" in Path("finished/report.html").read_text()
 

@@ -231,6 +231,13 @@ def test_distinct_measurements_are_no_identifiers():
         loaded(ignore="incom")
 
 
+def test_measurements_among_many_words_are_not_taken_for_categories():
+    save(*with_column("level", [f"{i}.5" if i % 3 == 0 else "not done" for i in range(60)]))
+    with pytest.raises(InputError, match="line 3: column 'level' has 'not done'"):
+        loaded()
+    assert feature(loaded(missing=["Not done"]), "level")["flagged"]
+
+
 def test_a_likely_typo_is_pointed_out():
     save(with_cell("outcome", "well."))
     assert any("'well' and 'well.'" in note for note in loaded().notes)

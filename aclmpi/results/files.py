@@ -24,7 +24,7 @@ def writing(path: Path) -> Iterator[None]:
             ) from None
         raise RunError(
             f"Cannot write {path}: {error.strerror}. What was saved before is intact: make room, "
-            "and go on with --resume."
+            "and repeat the command (a run with --resume)."
         ) from None
 
 

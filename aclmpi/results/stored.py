@@ -40,7 +40,7 @@ class StoredRun(RunFolder):
 
     def method(self, wanted: str | None = None) -> str:
         if wanted is None:
-            return next((m for m in PREFERRED if m in self.methods), list(self.methods)[-1])
+            return next((m for m in PREFERRED if m in self.methods), self.config.methods[-1])
         if (name := wanted.strip().lower()) not in self.methods:
             raise InputError(f"{self.path} has no method '{wanted}'. {suggest(name, self.methods)}")
         return name

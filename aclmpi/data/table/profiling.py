@@ -88,7 +88,8 @@ def _kind(parts: list[Part], key: str, name: str, world: World, notes: list[str]
             return "identifiers or free text"
         if other == 0 and _is_serial(parts, key, present, world):
             return "identifiers"
-    if other == 0 or (other <= present / 2 and distinct > FEW_VALUES):
+    measured = other <= present / 2 or fractions > present / 10
+    if other == 0 or (measured and distinct > FEW_VALUES):
         return "number"  # reading it names the cell that is none
     if other <= present / 2:
         notes.append(f"Column '{name}' has both numbers and words, and is read as categories.")
