@@ -19,7 +19,7 @@ def suited(config: Config, federation: Federation) -> Config:
     examples = int(federation.sizes.sum())
     if config.data.source == "table":
         batch = int(np.clip(2 ** np.ceil(np.log2(examples / 500)), 32, 512))
-        steps = int(np.clip(2 * examples // batch, 500, 3000))
+        steps = int(np.clip(8 * examples // batch, 200, 3000))
         train |= {"batch": batch, "steps": steps, "weight_decay": "auto", "evaluations": 10}
     elif config.data.source == "images":
         steps = int(np.clip(10 * examples // 32, 500, 3000))

@@ -1,4 +1,5 @@
 import gc
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from support import bench_for, blobs, largest_difference, read_json, save_client
 import aclmpi
 from aclmpi.algorithms.plan import by_size
 from aclmpi.training.batches import Batches, draw
-from aclmpi.training.cohort import Cohort
+from aclmpi.training.cohort import Cohort, state_of
 from aclmpi.training.wave import Wave
 
 
@@ -127,6 +128,19 @@ def test_finetuning_starts_from_the_centralized_model(arrays):
     models = stored_models("r")
     tuned, base = models["finetuned/3.safetensors"], models["centralized/0.safetensors"]
     torch.testing.assert_close(tuned, base, atol=1e-5, rtol=0)
+
+
+def test_weight_decay_pulls_a_tuned_model_towards_its_start(arrays):
+    def drift(decay):
+        with bench_for(arrays, f"train.weight_decay={decay}") as bench:
+            start = {name: value + 1 for name, value in state_of(bench.model).items()}
+            wave = Wave(bench, replace(job(100), start=start, lr=0.002), [0])
+            first = wave.cohort.parameters.clone()
+            for step in range(100):
+                wave.step(step)
+        return (wave.cohort.parameters - first).norm()
+
+    assert drift(20) < drift(0) / 2
 
 
 def test_memory_is_flat_over_ten_times_the_usual_steps(arrays):

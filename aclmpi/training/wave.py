@@ -83,6 +83,11 @@ class Wave:
                 self.cohort.restore(k, snapshots[model])
             elif job.start:
                 self.cohort.models[k].load_state_dict(job.start)
+        self._anchor = None  # where weight decay pulls, if not to 0
+        if job.start and self.config.weight_decay:
+            start = Cohort(bench.models[kind], 1)
+            start.models[0].load_state_dict(job.start)
+            self._anchor = start.parameters
         self.batches = Batches(bench, job.weights, self.models)
         self.buffers = SharedBuffers(self.cohort.models[: self.shared], bench.reducer)
         self.stacked = bench.stackable(kind) and len(self.models) > 2
@@ -128,6 +133,8 @@ class Wave:
             cohort.gradients.div_(self._share.clamp(min=1e-30))
         if config.weight_decay:
             cohort.gradients.addcmul_(cohort.parameters, self._decay)
+            if self._anchor is not None:
+                cohort.gradients.addcmul_(self._anchor, self._decay, value=-1)
         torch.maximum(self._broken, 1 - cohort.gradients.sum().isfinite().float(), out=self._broken)
         self._steps_broken += self._broken
         cohort.update(self._rate(step), config.momentum, skip=self._broken)
