@@ -90,7 +90,7 @@ def predict(args: Namespace, console: Console) -> None:
     from aclmpi.results.spreadsheet import write_csv, write_rows
     from aclmpi.results.stored import StoredRun
 
-    if args.out and args.out.exists():
+    if args.out and args.out.exists() and not (args.out.is_file() and args.out.stat().st_size == 0):
         raise InputError(f"{args.out} exists. Remove it, or choose another --out.")
     run = StoredRun(args.run)
     found, kind = prediction.predict(run, args.input, args.client, args.method)

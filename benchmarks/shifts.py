@@ -2,7 +2,7 @@
 
     python benchmarks/shifts.py [KEY=VALUE ...]
 
-Each other method runs with and without the label prior, and its better mean is shown (* marks
+Each other method runs with and without the label prior, and its better mean is shown († marks
 the prior). That choice is made on the test scores, so it favours the others.
 """
 
@@ -34,7 +34,7 @@ def row(name: str, split: str, shift: str) -> list[str]:
         for method in methods:
             means[method, prior] = 100 * statistics.mean(r[method]["accuracy"] for r in runs)
     best = {m: max((means[m, prior], prior) for prior in (False, True)) for m in others}
-    cells = [f"{best[m][0]:.1f}{'*' * best[m][1]}" if m in best else "" for m in OTHERS]
+    cells = [f"{best[m][0]:.1f}{'†' * best[m][1]}" if m in best else "" for m in OTHERS]
     auto = means["auto", False]
     return [name, *cells, f"**{auto:.1f}**", f"{auto - max(best.values())[0]:+.1f}"]
 
