@@ -33,6 +33,7 @@ for host in 0 1; do
   for _ in {1..50}; do [[ $(ip -n "$TWO_HOSTS-$host" link show cable) == *"state UP"* ]] || sleep 0.1; done
 done
 
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}  # each host believes that all the cores are its own
 export UCX_TLS=tcp,self UCX_NET_DEVICES=cable FI_PROVIDER=tcp FI_TCP_IFACE=cable MPIR_CVAR_NOLOCAL=1
 "$self" 10.77.0.1 "$(printf '%q ' mpirun -launcher ssh -launcher-exec "$self" -iface cable -hosts 10.77.0.1,10.77.0.2 -n 2 "$@")"
 echo "bytes between the hosts: $(ip netns exec "$TWO_HOSTS-1" cat /sys/class/net/cable/statistics/tx_bytes)"
