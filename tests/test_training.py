@@ -146,7 +146,8 @@ def test_weight_decay_pulls_a_tuned_model_towards_its_start(arrays):
 def test_memory_is_flat_over_ten_times_the_usual_steps(arrays):
     def used():
         gc.collect()
-        return psutil.Process().memory_info().rss, len(gc.get_objects())
+        objects = len(gc.get_objects())  # first, since its list takes megabytes that malloc keeps
+        return psutil.Process().memory_info().rss, objects
 
     with bench_for(arrays) as bench:
         wave = Wave(bench, job(5000), [0, 1])
