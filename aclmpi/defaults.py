@@ -14,7 +14,8 @@ def suited(config: Config, federation: Federation) -> Config:
     if name == "auto":
         name = "mlp" if len(shape) == 1 or min(shape[1:]) < 20 else "small-cnn"
     train: dict[str, Any] = {}
-    if {kind.name for kind in config.models} - {"mlp"} if config.models else name != "mlp":
+    names = [kind.name for kind in config.models] or [name]
+    if any(each != "mlp" for each in names):
         train["lr"] = 0.005 if config.model.pretrained else 0.02
     examples = int(federation.sizes.sum())
     if config.data.source == "table":

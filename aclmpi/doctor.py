@@ -14,7 +14,7 @@ import torch
 from aclmpi.collaboration.solvers import MOSEK_FIX, mosek_problem, solve
 from aclmpi.errors import listing
 from aclmpi.parallel.devices import claim_device, has_fast_bf16, usable_cores
-from aclmpi.parallel.launch import find_mpirun, launcher, own_environment
+from aclmpi.parallel.launch import find_mpirun, launcher
 from aclmpi.parallel.reducer import Reducer
 from aclmpi.parallel.world import World
 from aclmpi.version import VERSION
@@ -62,7 +62,7 @@ def _launcher(world: World, library: str) -> Finding:
     try:
         done = subprocess.run(
             [mpirun, "-n", "2", sys.executable, "-c", probe],
-            env=own_environment(),
+            env=os.environ,  # Python's copy lacks what MPI's start added to this process
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -46,8 +46,3 @@ def find_mpirun(beside_python: bool = True) -> str | None:
         folders.reverse()
     path = os.pathsep.join(folders)
     return shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path)
-
-
-def own_environment() -> dict[str, str]:
-    """For a child mpirun: Python's copy, which lacks what MPI's start added to this process."""
-    return dict(os.environ)
