@@ -5,19 +5,17 @@ from typing import Any
 import numpy as np
 
 from aclmpi.config import Config
-from aclmpi.data.federation import Federation
 
 
-def suited(config: Config, federation: Federation) -> Config:
+def suited(config: Config, shape: tuple[int, ...], examples: int) -> Config:
     """What the user set stays as it is."""
-    shape, name = federation.encoding.input_shape, config.model.name
+    name = config.model.name
     if name == "auto":
         name = "mlp" if len(shape) == 1 or min(shape[1:]) < 20 else "small-cnn"
     train: dict[str, Any] = {}
     names = [kind.name for kind in config.models] or [name]
     if any(each != "mlp" for each in names):
         train["lr"] = 0.005 if config.model.pretrained else 0.02
-    examples = int(federation.sizes.sum())
     if config.data.source == "table":
         batch = int(np.clip(2 ** np.ceil(np.log2(examples / 500)), 32, 512))
         steps = int(np.clip(8 * examples // batch, 200, 3000))

@@ -103,6 +103,6 @@ class _Newcomer:
         inputs = partial(self.models.inputs, self.x)
         blocks = torch.arange(len(self.x)).split(1024)
         features = np.concatenate(
-            [mapping(describe(network, inputs, b, self.x[0].size)) for b in blocks]
+            [mapping(describe(network, inputs, b, self.models.encoding)) for b in blocks]
         )
         return summarise(features, self.y, np.zeros_like(self.y), (1, len(self.counts)))

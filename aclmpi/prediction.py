@@ -64,7 +64,9 @@ class Models:
         """Where architectures are mixed, every client has a model, which bears its `number`."""
         kind = self.run.record["architectures"][number]
         config, shape = architectures(self.run.config)[kind], self.encoding.input_shape
-        model = build_model(config, shape, len(self.encoding.labels), fetch=False)
+        model = build_model(
+            config, shape, len(self.encoding.labels), fetch=False, text=self.encoding.text
+        )
         try:
             model.load_state_dict(state)
         except RuntimeError:

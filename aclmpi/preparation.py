@@ -40,7 +40,8 @@ def prepared(
     with claim_device(world, config.train.device, threads) as device:
         federation = load_federation(config.data, config.seed, world)
         check_limits(config, *federation.label_counts.shape)
-        config, encoding = suited(config, federation), federation.encoding
+        encoding = federation.encoding
+        config = suited(config, encoding.input_shape, int(federation.sizes.sum()))
         if path := config.fed.alignment.path:
             public = world.on_root(lambda: read_new(path, config.data, encoding, False).x)
             federation = replace(federation, public=public)
@@ -71,7 +72,9 @@ def prepared(
 def _model(kind: ModelConfig, config: Config, encoding: Encoding, world: World) -> nn.Module:
     shape, methods = encoding.input_shape, set(config.methods)
     with world.agreement():
-        model = build_model(kind, shape, len(encoding.labels), config.seed, fetch=world.is_root)
+        model = build_model(
+            kind, shape, len(encoding.labels), config.seed, world.is_root, encoding.text
+        )
         try:
             if methods & {"fedhenn", "fedhenn-hetero"}:
                 zeros = torch.zeros(2, *shape)

@@ -144,3 +144,32 @@ def open_mpi():
     if not (launcher and library):
         pytest.skip("needs Debian's openmpi-bin")
     return {"MPI4PY_LIBMPI": "libmpi.so.40", "OMPI_MCA_btl": "self,vader"}, launcher
+
+
+def write_leaf(folder, source, users, suffix=""):
+    """Tiny files in LEAF's format, two to a part. Returns each part's data by user."""
+    rng, written = np.random.default_rng(0), {}
+
+    def example(user):
+        if source == "femnist":
+            return (rng.integers(5, size=784) / 4).tolist(), int(rng.integers(62))
+        y = int(rng.integers(2))
+        text = f"{('sad', 'glad')[y]} {rng.choice(['day', 'night'])}"
+        return ["1", "Mon Apr 06 22:19:45 PDT 2009", "NO_QUERY", user, text, "training"], y
+
+    for part in ("train", "test"):
+        Path(folder, part).mkdir(parents=True)
+        written[part] = {}
+        for i in range(users):
+            x, y = zip(
+                *(example(f"u{i}") for _ in range(6 + i % 12 * (part == "train"))), strict=True
+            )
+            written[part][f"u{i}"] = {"x": list(x), "y": list(y)}
+        for shard in (0, 1):
+            own = dict(list(written[part].items())[shard::2])
+            sizes = [len(rows["y"]) for rows in own.values()]
+            data = json.dumps({"users": [*own], "num_samples": sizes, "user_data": own}).encode()
+            Path(folder, part, f"{shard}.json{suffix}").write_bytes(
+                gzip.compress(data) if suffix else data
+            )
+    return written

@@ -1,6 +1,7 @@
 """The features that clients summarise: of raw inputs, of a warmed-up model, or pretrained."""
 
 import copy
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -13,6 +14,7 @@ from aclmpi.data.encoding import Encoding
 from aclmpi.errors import InputError
 from aclmpi.models.layers import representation
 from aclmpi.models.outside import torchvision_model
+from aclmpi.models.text import BagOfWords
 from aclmpi.training.bench import Bench
 from aclmpi.training.cohort import state_of
 from aclmpi.training.evaluation import in_batches
@@ -52,7 +54,7 @@ def pretrained_network(encoding: Encoding) -> nn.Module:
 
 
 def describe(
-    network: nn.Module | None, inputs: Callable[[Tensor], Tensor], rows: Tensor, values_each: int
+    network: nn.Module | None, inputs: Callable[[Tensor], Tensor], rows: Tensor, encoding: Encoding
 ) -> np.ndarray:
     """A vector for each of `rows`: its last hidden layer in `network`, or else its input."""
 
@@ -60,12 +62,14 @@ def describe(
         x = inputs(part)
         if network is not None:
             return representation(network, x)
+        if encoding.text:
+            return BagOfWords(encoding.text)(x)
         if x.ndim == 4 and max(x.shape[2:]) > MAX_RAW_SIDE:
             x = nn.functional.adaptive_avg_pool2d(x, MAX_RAW_SIDE)
         return x.flatten(1)
 
     return (
-        in_batches(network or nn.Identity(), rows, values_each, vectors)
+        in_batches(network or nn.Identity(), rows, math.prod(encoding.shape), vectors)
         .to("cpu", torch.float32)
         .numpy()
     )

@@ -102,11 +102,9 @@ class Survey:
 
         def blocks() -> Iterator[np.ndarray]:
             inputs = partial(self.bench.inputs, self.bench.train)
-            values = int(np.prod(self.federation.encoding.shape))
             for start in range(0, len(rows), 1024):
-                yield describe(
-                    network, inputs, self.bench.on_device(rows[start : start + 1024]), values
-                )
+                block = self.bench.on_device(rows[start : start + 1024])
+                yield describe(network, inputs, block, self.federation.encoding)
 
         # A network's vectors are short and dear, so they are kept; raw inputs are read twice.
         with self.world.agreement():

@@ -19,6 +19,7 @@ from aclmpi.config.values import (
 )
 
 PUBLIC_SOURCES = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
+LEAF_SOURCES = ("femnist", "sent140")
 
 
 def _short_for(key: str) -> BeforeValidator:
@@ -61,7 +62,16 @@ class ShiftConfig(Section):
 class DataConfig(Section):
     source: Annotated[
         Literal[
-            "digits", "mnist", "fashion-mnist", "cifar10", "cifar100", "arrays", "table", "images"
+            "digits",
+            "mnist",
+            "fashion-mnist",
+            "cifar10",
+            "cifar100",
+            "femnist",
+            "sent140",
+            "arrays",
+            "table",
+            "images",
         ],
         Keyword,
     ]
@@ -81,6 +91,8 @@ class DataConfig(Section):
     coarse: bool = False
     label: str | None = None
     client: str | None = None
+    text: str | None = None
+    tokens: Annotated[Count, Field(le=4096)] | None = None
     test_column: str | None = None
     test_share: Annotated[Real, Field(gt=0, le=0.9)] = 0.25
     ignore: Annotated[list[str], Several] = []
@@ -100,22 +112,29 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        dealing = ("clients", "samples", "test_samples", "sizes", "min_size", "shift")
+        dealing = ("samples", "test_samples", "sizes", "shift")
         owners: dict[str, tuple[str, ...]] = dict.fromkeys(dealing, PUBLIC_SOURCES)
+        owners |= dict.fromkeys(("clients", "min_size"), PUBLIC_SOURCES + LEAF_SOURCES)
         if self.split.kind != "natural":
             owners["split"] = PUBLIC_SOURCES
-        columns = ("label", "client", "test_column", "ignore", "numeric", "categorical")
+        columns = ("label", "client", "text", "test_column", "ignore", "numeric", "categorical")
         owners |= dict.fromkeys((*columns, "missing", "decimal", "header", "sheet"), ("table",))
-        owners |= dict.fromkeys(("test_share", "match_case"), ("table", "images"))
+        owners |= {"match_case": ("table", "images"), "tokens": ("table", "sent140")}
+        owners |= {"test_share": ("table", "images", *LEAF_SOURCES)}
         self._only_with("source", {**owners, "coarse": ("cifar100",), "image_size": ("images",)})
         if self.source == "table" and not self.label:
             raise ValueError("source 'table' needs 'label', the column to predict")
         roles = [name.casefold() for name in (self.label, self.client, self.test_column) if name]
         if len(set(roles)) < len(roles):
             raise ValueError("'label', 'client' and 'test_column' must be different columns")
+        taken = [*roles, *map(str.casefold, self.ignore + self.numeric + self.categorical)]
+        if self.text and self.text.casefold() in taken:
+            raise ValueError(f"'text' is '{self.text}', which another key names too; keep one")
+        if self.source == "table" and self.tokens and not self.text:
+            raise ValueError("'tokens' needs 'text', the column to read as text")
         if self.source in PUBLIC_SOURCES and self.split.kind == "natural":
             raise ValueError(f"{self.source} has no natural clients; choose another split")
-        if self.source not in PUBLIC_SOURCES and self.path is None:
+        if self.source not in PUBLIC_SOURCES + LEAF_SOURCES and self.path is None:
             raise ValueError(f"source '{self.source}' needs 'path', where its files are")
         return self
 

@@ -15,6 +15,8 @@ SOURCES = {
     "fashion-mnist": "public",
     "cifar10": "public",
     "cifar100": "public",
+    "femnist": "leaf",
+    "sent140": "leaf",
     "arrays": "arrays",
     "table": "table",
     "images": "images",

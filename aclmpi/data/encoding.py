@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aclmpi.data.vocabulary import Vocabulary
+
 # A rare value of a nearly constant feature would otherwise be hundreds of deviations out.
 MAX_DEVIATIONS = 10.0
 
@@ -48,6 +50,11 @@ class Encoding:
         height, width, channels = self.shape
         return (channels, self.crop or height, self.crop or width)
 
+    @cached_property
+    def text(self) -> Vocabulary | None:
+        """If there is one, an example ends in `text.length` token numbers, which are not scaled."""
+        return Vocabulary(**self.reader["text"]) if "text" in self.reader else None
+
     def prepare(self, x: Tensor, corners: Tensor | None = None) -> Tensor:
         """Crop and standardise a batch. `corners` (n, 2) in [0, 1) places each crop."""
         if self.crop:
@@ -58,7 +65,8 @@ class Encoding:
         mean, scale = self._scales[x.device]
         x = x.to(torch.float32, copy=True).sub_(mean).mul_(scale)
         if x.ndim == 2:
-            return x.clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+            x[:, : -self.text.length if self.text else None].clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+            return x
         return x.permute(0, 3, 1, 2)
 
     @cached_property

@@ -7,9 +7,11 @@ import torch
 from torch import nn
 
 from aclmpi.config import ModelConfig
+from aclmpi.data.vocabulary import Vocabulary
 from aclmpi.errors import InputError
 from aclmpi.models.networks import Shape, cnn, mlp, resnet18
 from aclmpi.models.outside import checked, own_model, torchvision_model
+from aclmpi.models.text import Lstm, bag_mlp
 from aclmpi.seeding import torch_seed
 
 _two = partial(cnn, pooled=(True, True))
@@ -18,6 +20,7 @@ IMAGE_MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
     "cifar-cnn": partial(_two, filters=(64, 64), hidden=(384, 192), padding=2),
     "femnist-cnn": partial(_two, filters=(32, 64), hidden=(2048,), padding=2),
     "lenet": partial(_two, filters=(6, 16), hidden=(120, 84)),
+    "lenet-shallow": partial(_two, filters=(6, 16), hidden=(120,)),
     "small-cnn": partial(
         cnn, filters=(32, 64, 64), pooled=(True, True, False), hidden=(64,), kernel=3
     ),
@@ -27,14 +30,20 @@ IMAGE_MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
     "fedhenn-cnn-wide": partial(_two, filters=(64, 128), hidden=(256, 128)),
     "resnet18": resnet18,
 }
+BUILT_IN = ("mlp", "lstm", *IMAGE_MODELS)
 
 
 def is_built_in(config: ModelConfig) -> bool:
-    return not config.pretrained and (config.name == "mlp" or config.name in IMAGE_MODELS)
+    return not config.pretrained and config.name in BUILT_IN
 
 
 def build_model(
-    config: ModelConfig, shape: Shape, classes: int, seed: int = 0, fetch: bool = True
+    config: ModelConfig,
+    shape: Shape,
+    classes: int,
+    seed: int = 0,
+    fetch: bool = True,
+    text: Vocabulary | None = None,
 ) -> nn.Module:
     """The same initial weights on every rank. `fetch=False` leaves pretrained weights out."""
     with torch.random.fork_rng([]):
@@ -42,10 +51,19 @@ def build_model(
         if ":" in config.name and not config.name.startswith("torchvision:"):
             return checked(own_model(config, shape, classes, fetch), config.name, shape, classes)
         if not is_built_in(config):
-            model = torchvision_model(config, shape, classes, fetch, ["mlp", *IMAGE_MODELS])
+            model = torchvision_model(config, shape, classes, fetch, list(BUILT_IN))
             return checked(model, config.name, shape, classes)
         if config.name == "mlp":
+            if text:
+                return bag_mlp(shape, classes, text, config.hidden)
             return mlp(shape, classes, config.hidden)
+        if config.name == "lstm":
+            if text is None:
+                raise InputError(
+                    "model.name lstm needs text, and the data has none. "
+                    "Name a table's column in data.text, or use another model."
+                )
+            return Lstm(shape, classes, text)
         if len(shape) != 3:
             raise InputError(
                 f"model.name {config.name} needs images, and the inputs are vectors. Use mlp."

@@ -6,8 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from aclmpi.config import DataConfig
+from aclmpi.data.names import column_key
 from aclmpi.data.table.cells import Digits, Words, digits, numbers, words
 from aclmpi.data.table.sheets import Sheet
+from aclmpi.data.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,11 @@ class Table:
     def words(self, key: str) -> Words:
         return words(self.sheet.columns[key], self.config)
 
+    def texts(self, rows: np.ndarray) -> list[str]:
+        return self.sheet.columns[column_key(self.config.text or "")].take(rows).to_pylist()
+
     def encoded(
-        self, features: list[Feature], rows: np.ndarray
+        self, features: list[Feature], rows: np.ndarray, text: Vocabulary | None
     ) -> tuple[np.ndarray, dict[str, set[str]]]:
         """The inputs of `rows`, and by column name the categories that no feature lists."""
         x = np.zeros((len(rows), sum(feature.width for feature in features)), np.float32)
@@ -80,4 +85,4 @@ class Table:
                 }:
                     unseen[feature.name] = strangers
             at += feature.width
-        return x, unseen
+        return np.hstack([x, text.encoded(self.texts(rows))]) if text else x, unseen

@@ -16,9 +16,10 @@ from aclmpi.errors import InputError, listing
 def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool) -> NewData:
     features = [Feature(**stored) for stored in encoding.reader["features"]]
     config = config.model_copy(update={"sheet": None})
-    sheet = read_sheet(path, [feature.name for feature in features], config)
-    for feature in features:
-        sheet.require(feature.name, "a feature of the run")
+    needed = [feature.name for feature in features] + ([config.text] if config.text else [])
+    sheet = read_sheet(path, needed, config)
+    for name in needed:
+        sheet.require(name, "a feature of the run")
     y = None
     if labelled:
         sheet = labelled_rows(sheet, config)
@@ -29,7 +30,7 @@ def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool)
                 f"{sheet.cell(key, y.argmin())}, and the run knows the labels "
                 f"{listing(encoding.labels, 10)}. Correct or remove that row, or train again."
             )
-    x, unseen = Table(sheet, config).encoded(features, np.arange(len(sheet.lines)))
+    x, unseen = Table(sheet, config).encoded(features, np.arange(len(sheet.lines)), encoding.text)
     notes = sheet.notes + [
         f"In '{name}', training did not see {listing(sorted(values))}: counted as no category."
         for name, values in unseen.items()

@@ -54,7 +54,9 @@ def choose_features(
         else:
             left_out.setdefault(kind, []).append(name)
     notes += [f"Left out as {kind}: {listing(found, 10)}." for kind, found in left_out.items()]
-    if not any(feature.width for feature in features):
+    if "identifiers or free text" in left_out and not config.text:
+        notes.append("To learn from a column of free text, name it in data.text.")
+    if not (config.text or any(feature.width for feature in features)):
         raise InputError(
             " ".join(["The table has no column to learn from.", *notes])
             + " List the useful ones in data.numeric or data.categorical."

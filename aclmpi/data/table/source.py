@@ -17,6 +17,7 @@ from aclmpi.data.table.cells import Words, usual_spellings, words
 from aclmpi.data.table.features import Table
 from aclmpi.data.table.profiling import Part, choose_features, spelling_notes
 from aclmpi.data.table.sheets import Sheet, read_sheet, table_stem
+from aclmpi.data.vocabulary import Vocabulary, learn_vocabulary
 from aclmpi.errors import InputError, listing
 from aclmpi.parallel.placement import place
 from aclmpi.parallel.world import World
@@ -49,7 +50,8 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
         ]
     features, found = choose_features(parts, _feature_columns(sheets, config, world), config, world)
     notes += found
-    width = sum(feature.width for feature in features)
+    text = _vocabulary(parts, config, world, notes) if config.text else None
+    width = sum(feature.width for feature in features) + (text.length if text else 0)
     if world.max(np.array([sum(len(part.rows) for part in parts)]))[0] * width > MAX_VALUES:
         raise InputError(
             f"With {width:,} inputs a row, a rank would hold over {MAX_VALUES:,} values. "
@@ -62,7 +64,7 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
     for part, y in zip(parts, targets, strict=True):
         order = np.lexsort((~part.training, part.clients))
         rows, training = part.rows[order], part.training[order]
-        x, strangers = part.table.encoded(features, rows)
+        x, strangers = part.table.encoded(features, rows, text)
         unseen.update(strangers)
         numbers, starts, sizes = np.unique(
             part.clients[order], return_index=True, return_counts=True
@@ -77,9 +79,27 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
             f"In {listing(columns)}, test values that training did not see count as no category."
         )
     reader = {"features": [dataclasses.asdict(f) for f in features], "label_keys": label_keys}
+    reader |= {"text": text._asdict()} if text else {}
     return Holdings(
         names, owners, clients, labels, scaled=True, reader=reader, notes=notes, tested=tested
     )
+
+
+def _vocabulary(
+    parts: list[Part], config: DataConfig, world: World, notes: list[str]
+) -> Vocabulary:
+    texts = (text for part in parts for text in part.table.texts(part.rows[part.training]))
+    found = learn_vocabulary(texts, config.tokens, world)
+    if not found.words:
+        raise InputError(
+            f"No word occurs twice in the training rows of column '{config.text}', so nothing "
+            "can be learnt from it. Name another column in data.text, or remove the key."
+        )
+    notes.append(
+        f"Read as text: {config.text}, with {len(found.words):,} words and up to "
+        f"{found.length:,} tokens a row (see data.tokens)."
+    )
+    return found
 
 
 def labelled_rows(sheet: Sheet, config: DataConfig) -> Sheet:
@@ -104,8 +124,11 @@ def client_words(sheet: Sheet, config: DataConfig) -> Words:
 
 
 def _table(path: Path, config: DataConfig) -> Table:
-    expected = [name for name in (config.label, config.client, config.test_column) if name]
-    return Table(labelled_rows(read_sheet(path, expected, config), config), config)
+    roles = (config.label, config.client, config.test_column, config.text)
+    sheet = labelled_rows(read_sheet(path, [name for name in roles if name], config), config)
+    if config.text:
+        sheet.require(config.text, "data.text")
+    return Table(sheet, config)
 
 
 def _from_file(
@@ -169,7 +192,7 @@ def _feature_columns(sheets: list[Sheet], config: DataConfig, world: World) -> d
     for setting in ("ignore", "numeric", "categorical"):
         for name in getattr(config, setting):
             header.require(name, f"data.{setting}")
-    special = (config.label, config.client, config.test_column, *config.ignore)
+    special = (config.label, config.client, config.test_column, config.text, *config.ignore)
     columns = {
         k: n for k, n in everything.items() if k not in {column_key(s or "") for s in special}
     }

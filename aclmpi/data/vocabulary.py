@@ -1,0 +1,72 @@
+"""From texts to rows of token numbers, by a vocabulary that the ranks agree on."""
+
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from aclmpi.data.names import tidy
+from aclmpi.parallel.world import World
+
+PADDING, UNKNOWN, FIRST_WORD = range(3)
+MAX_WORDS = 10_000
+MAX_LENGTH = 256
+MIN_USES = 2
+BUCKETS = 2**20
+# Scripts that put no spaces between words go character by character.
+_UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_WORD = rf"[^\W{_UNSPACED}]+"
+TOKEN = re.compile(rf"{_WORD}(?:'{_WORD})*|\S")
+
+
+def tokens(text: str) -> list[str]:
+    return TOKEN.findall(tidy(text).casefold().replace("’", "'"))
+
+
+class Vocabulary(NamedTuple):
+    """`words[i]` is token FIRST_WORD + i. A text is its first `length` tokens, padded in front."""
+
+    words: list[str]
+    length: int
+
+    @property
+    def size(self) -> int:
+        return FIRST_WORD + len(self.words)
+
+    def encoded(self, texts: Sequence[str]) -> np.ndarray:
+        numbers = {word: number for number, word in enumerate(self.words, FIRST_WORD)}
+        rows = np.full((len(texts), self.length), PADDING, np.float32)
+        for row, text in zip(rows, texts, strict=True):
+            found = [numbers.get(token, UNKNOWN) for token in tokens(text)[: self.length]]
+            row[self.length - len(found) :] = found
+        return rows
+
+
+def learn_vocabulary(texts: Iterable[str], length: int | None, world: World) -> Vocabulary:
+    """Collective, from this rank's training texts. By default `length` is the longest one's.
+
+    Hashes are counted first, so that a word that is used once in all stays on its rank, unless
+    its hash is also another word's.
+    """
+    own: Counter[str] = Counter()
+    longest = 1
+    for text in texts:
+        found = tokens(text)[: length or MAX_LENGTH]
+        own.update(found)
+        longest = max(longest, len(found))
+    buckets = np.array(
+        [zlib.crc32(word.encode(errors="replace")) % BUCKETS for word in own], np.int64
+    )
+    uses = world.sum(np.bincount(buckets, list(own.values()), BUCKETS).astype(np.int64))
+    shared = {
+        word: n for (word, n), b in zip(own.items(), buckets, strict=True) if uses[b] >= MIN_USES
+    }
+    counts: Counter[str] = Counter()
+    for part in world.allgather(shared):
+        counts.update(part)
+    ranked = sorted((-count, word) for word, count in counts.items() if count >= MIN_USES)
+    longest = int(world.max(np.array([longest]))[0])
+    return Vocabulary([word for _, word in ranked[:MAX_WORDS]], length or longest)
