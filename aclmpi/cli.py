@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -32,9 +33,9 @@ def _speaks() -> bool:
     return (launcher() or ("", 1, 0))[2] == 0
 
 
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 1 up")
+def _count(text: str, least: int = 1) -> int:
+    if not text.strip().isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from {least} up")
     return int(text)
 
 
@@ -70,6 +71,21 @@ def build_parser() -> Parser:
     run = command("run", "plan, train and score every method", configured=True)
     run.add_argument("--resume", action="store_true", help="go on from the last checkpoint, if any")
     command("plan", "find groups and weights, with no training", configured=True)
+    study = command("study", "run experiments over seeds, and write their tables and figures")
+    study.add_argument("file", type=Path, metavar="FILE", help="a study, or a config")
+    study.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="for all runs")
+    study.add_argument(
+        "--only", action="append", default=[], metavar="NAME", help="an experiment; may be repeated"
+    )
+    study.add_argument(
+        "--seeds",
+        type=partial(_count, least=0),
+        default=3,
+        metavar="N",
+        help="default: 3; 0 only writes the tables",
+    )
+    study.add_argument("--short", action="store_true", help="use the study's cut-down settings")
+    study.add_argument("--out", type=Path, metavar="DIR", help="default: runs/NAME-study")
     predict = command("predict", "label new examples with a client's model")
     join = command("join", "give a new client a model, with no retraining")
     for sub, text in ((predict, "examples"), (join, "the client's labelled examples")):
@@ -113,7 +129,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "scale" and args.ranks[-1] > 1 and launcher() is None:
             relaunch(args, list(sys.argv[1:] if argv is None else argv))
         with ExitStack() as stack:
-            if args.command == "run":  # from now on, since loading PyTorch takes a while
+            if args.command in ("run", "study"):  # from now on, since PyTorch loads slowly
                 args.stop = stack.enter_context(stop_requests())
             world = World()
             speaks = world.is_root

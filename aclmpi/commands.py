@@ -30,6 +30,29 @@ def train_or_plan(args: Namespace, world: World, console: Console) -> None:
     console.say(f"Done in {results['seconds']['total']:.0f} s. Open {out / 'report.html'}")
 
 
+def study(args: Namespace, world: World, console: Console) -> None:
+    from aclmpi.study.definition import load_study
+    from aclmpi.study.running import chosen, run_all
+
+    found = world.on_root(partial(load_study, args.file, args.short, args.overrides))
+    out, experiments = args.out or Path("runs", f"{args.file.stem}-study"), chosen(found, args.only)
+    failures = run_all(experiments, args.seeds, out, world, console, args.stop)
+
+    def show() -> None:
+        from aclmpi.study.page import write_page
+
+        tables = write_page(found, out, failures)
+        for each in experiments:
+            console.say(each.entry.title or each.name)
+            for table in tables[each.name]:
+                console.table(*table)
+        console.say(f"Open {out / 'results.md'}")
+
+    world.on_root(show)
+    if failures:
+        raise InputError("\n".join(f"{name}: {reason}" for name, reason in failures.items()))
+
+
 def relaunch(args: Namespace, argv: list[str]) -> None:
     """Become an mpirun of this same command, with as many ranks as the study needs."""
     load_config(args.config, args.overrides)
@@ -50,14 +73,14 @@ def scale(args: Namespace, world: World, console: Console) -> None:
     from aclmpi.parallel.devices import usable_cores
     from aclmpi.results.folder import claimed, default_path
     from aclmpi.results.scaling_report import rows_of, table_of, write_study
-    from aclmpi.scaling import study
+    from aclmpi.scaling import study as measure
 
     out = args.out or world.on_root(partial(default_path, f"{args.config.stem}-scale", False))
     _, cores = world.on_this_host(usable_cores())
     if any(world.allgather(len(cores) > len(set().union(*cores)))):
         console.say("A host has more ranks than cores, so the larger counts will look slow.")
     with claimed(out, False, world):
-        found = study(config, args.ranks, args.steps, world, console)
+        found = measure(config, args.ranks, args.steps, world, console)
         world.on_root(lambda: write_study(rows_of(found.points), out))
     if world.is_root:
         console.say(
@@ -139,5 +162,11 @@ def report(args: Namespace, console: Console) -> None:
     console.say(f"Open {out}")
 
 
-ON_ALL_RANKS = {"run": train_or_plan, "plan": train_or_plan, "scale": scale, "doctor": doctor}
+ON_ALL_RANKS = {
+    "run": train_or_plan,
+    "plan": train_or_plan,
+    "study": study,
+    "scale": scale,
+    "doctor": doctor,
+}
 IN_ONE_PROCESS = {"predict": predict, "join": join, "report": report}

@@ -8,9 +8,9 @@
 import argparse
 
 import numpy as np
-from harness import percent, run, say, table
+from harness import run, say, table
 
-from aclmpi.results.scores import paired_gains
+from aclmpi.results.scores import mean_and_spread, paired_gains
 
 
 def row(name: str, runs: list[dict]) -> list[object]:
@@ -19,7 +19,7 @@ def row(name: str, runs: list[dict]) -> list[object]:
     return [
         name,
         "/".join(str(method["models"]) for method in found),
-        percent([method["accuracy"] for method in found]),
+        mean_and_spread([method["accuracy"] for method in found]),
         f"{np.mean([g.gain > 0 for g in gains]):.0%}",
         sum((g.high < 0).sum() for g in gains),
         f"{100 * min(g.gain.min() for g in gains):+.1f}",

@@ -64,11 +64,6 @@ def race(
     return {name: statistics.median(found) for name, found in times.items()}
 
 
-def percent(values: Sequence[float]) -> str:
-    spread = f" ± {100 * statistics.stdev(values):.1f}" if len(values) > 1 else ""
-    return f"{100 * statistics.mean(values):.1f}{spread}"
-
-
 def say(text: str) -> None:
     if (launcher() or ("", 1, 0))[2] == 0:
         print(text, flush=True)

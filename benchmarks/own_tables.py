@@ -11,7 +11,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
-from harness import percent, run, table
+from harness import run, table
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
@@ -19,7 +19,7 @@ from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from aclmpi.results.scores import mean_gain, per_client
+from aclmpi.results.scores import mean_and_spread, mean_gain, per_client
 
 
 def regression_hits(train: pd.DataFrame, test: pd.DataFrame, label: str) -> pd.Series:
@@ -63,7 +63,7 @@ def row(name: str, path: str, label: str, client: str) -> list[str]:
     }
     best = max((m for m in means if m != "auto"), key=lambda m: np.mean(means[m]))
     gain, margin = np.mean(list(map(mean_gain, scores["auto"], scores[best], sizes)), 0)
-    return [name, *map(percent, means.values()), f"{100 * gain:+.1f} ± {100 * margin:.1f}"]
+    return [name, *map(mean_and_spread, means.values()), f"{100 * gain:+.1f} ± {100 * margin:.1f}"]
 
 
 if __name__ == "__main__":

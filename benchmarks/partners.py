@@ -7,7 +7,9 @@ Each kind of target gets the η that does best on validation data, with a seed o
 
 import sys
 
-from harness import percent, run, table
+from harness import run, table
+
+from aclmpi.results.scores import mean_and_spread
 
 
 def accuracy(seed: int, *keys: str, method: str = "fedhenn-hetero") -> float:
@@ -26,12 +28,12 @@ def row(name: str, partners: bool, etas: list[float], *keys: str) -> list[object
         if etas[1:]
         else etas[0]
     )
-    return [name, best, percent([score(best, seed) for seed in range(3)])]
+    return [name, best, mean_and_spread([score(best, seed) for seed in range(3)])]
 
 
 if __name__ == "__main__":
     etas = [0.01, 0.1, 1.0]
-    rows = [["local", "", percent([accuracy(seed, method="local") for seed in range(3)])]]
+    rows = [["local", "", mean_and_spread([accuracy(seed, method="local") for seed in range(3)])]]
     rows += [
         row("no alignment", False, [0.0]),
         row("with everyone", False, etas),

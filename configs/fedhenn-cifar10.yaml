@@ -1,4 +1,4 @@
-# The first row of FedHeNN's tables: CIFAR-10 over 100 clients with 2 classes each.
+# A row of FedHeNN's tables: CIFAR-10 over 100 clients with 2 classes each.
 data:
   source: cifar10
   clients: 100

@@ -46,7 +46,8 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = ""
     return found
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> Any:
+    """Scalars stay text."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -54,9 +55,15 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is over 1 MiB, so it is no config. Give a YAML file.")
-    tree = _parse(decode(data, path), str(path))
+    return _parse(decode(data, path), str(path))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    tree = read_yaml(path)
     if not isinstance(tree, dict):
         raise InputError(f"{path} holds no keys. The smallest config is 'data: digits'.")
+    if "experiments" in tree:
+        raise InputError(f"{path} is a study, not a config. Start it with 'aclmpi study'.")
     return _normalised(tree, str(path))
 
 

@@ -102,13 +102,17 @@ class RunFolder:
         record = self.read("run.json")
         if record["command"] != command:
             raise InputError(f"{self.path} holds a plan, not a run. Choose another --out.")
-        changes = differences(record["config"], config.plain())
-        changes = [change for change in changes if change.split()[0] not in FREE_ON_RESUME]
-        if changes := changes or _data_changes(record, data):
+        if changes := config_changes(record, config) or _data_changes(record, data):
             raise InputError(
                 f"Cannot resume {self.path}: {listing(changes)}. Undo the change, or start a "
                 "new run with another --out."
             )
+
+
+def config_changes(record: dict[str, Any], config: Config) -> list[str]:
+    """A key that is newer than the stored run counts as having had its default."""
+    changes = differences(Config.model_validate(record["config"]).plain(), config.plain())
+    return [change for change in changes if change.split()[0] not in FREE_ON_RESUME]
 
 
 def _data_changes(record: dict[str, Any], data: dict[str, Any]) -> list[str]:
@@ -129,6 +133,8 @@ def _data_changes(record: dict[str, Any], data: dict[str, Any]) -> list[str]:
         changes += [
             f"column '{name}' changed" for name in was | now if was.get(name) != now.get(name)
         ]
+        if record["encoding"]["reader"].get("text") != data["encoding"]["reader"].get("text"):
+            changes.append("the texts changed")
     return changes or [f"the data of client '{n}' changed" for n in old if old[n] != new[n]]
 
 

@@ -1,5 +1,7 @@
 """From which test examples were right, to accuracies and to gains with their intervals."""
 
+import statistics
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,12 @@ class Gains(NamedTuple):
     gain: np.ndarray
     low: np.ndarray
     high: np.ndarray
+
+
+def mean_and_spread(accuracies: Sequence[float]) -> str:
+    """In percent, with the standard deviation if there are several."""
+    spread = f" ± {100 * statistics.stdev(accuracies):.1f}" if len(accuracies) > 1 else ""
+    return f"{100 * statistics.mean(accuracies):.1f}{spread}"
 
 
 def per_client(values: np.ndarray, test_sizes: np.ndarray) -> np.ndarray:

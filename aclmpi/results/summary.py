@@ -1,7 +1,10 @@
 """The parts of results.json."""
 
+import contextlib
 import platform
+import re
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,12 +39,20 @@ def curves(
     }
 
 
+def processor() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
+            return found[1].strip()
+    return platform.machine()
+
+
 def environment(world: World, device: torch.device, bf16: bool, route: str) -> dict[str, Any]:
     packages = {name: version(name) for name in ("torch", "numpy", "scipy", "mpi4py", "cvxpy")}
     library, release = world.mpi.get_vendor()
     return {
         "ranks": world.size,
         "threads": torch.get_num_threads(),
+        "processor": processor(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "precision": "bf16" if bf16 else "fp32",
         "reduction": route,

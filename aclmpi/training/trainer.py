@@ -111,7 +111,7 @@ class Trainer:
         if number:
             raise RunError(
                 f"Stopped by {signal.Signals(int(number)).name}, with a checkpoint in "
-                f"{self.folder.path}. Go on with --resume."
+                f"{self.folder.path}. Repeat the command to go on (a run with --resume)."
             )
         return float(pace)
 

@@ -1,5 +1,6 @@
 """Self-contained HTML pages: the report of one run, and the comparison of several."""
 
+import base64
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,13 @@ def write_report(runs: list[StoredRun], path: Path) -> None:
     write_bytes(path, _render(name, page).encode(errors="backslashreplace"))
 
 
+def _embedded(svg: bytes) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
+
+
 def _render(name: str, page: dict[str, Any]) -> str:
     loader = jinja2.PackageLoader(__name__, "templates")
     pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     pages.filters |= {"percent": "{:.1%}".format, "points": lambda value: f"{100 * value:+.1f}"}
+    pages.filters["embedded"] = _embedded
     return pages.get_template(f"{name}.html").render(page)

@@ -6,6 +6,7 @@ from typing import Any
 from aclmpi.config import differences
 from aclmpi.errors import InputError, listing
 from aclmpi.results.folder import FREE_ON_RESUME
+from aclmpi.results.scores import mean_and_spread
 from aclmpi.results.stored import StoredRun
 
 
@@ -60,11 +61,8 @@ def comparison(runs: list[StoredRun]) -> dict[str, Any]:
 
 
 def _accuracies(runs: list[StoredRun], method: str) -> list[float]:
-    return [100 * run.methods[method]["accuracy"] for run in runs if method in run.methods]
+    return [run.methods[method]["accuracy"] for run in runs if method in run.methods]
 
 
 def _cell(runs: list[StoredRun], method: str) -> str:
-    if not (values := _accuracies(runs, method)):
-        return "-"
-    spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
-    return f"{statistics.mean(values):.1f}{spread}"
+    return mean_and_spread(values) if (values := _accuracies(runs, method)) else "-"

@@ -1,6 +1,5 @@
-"""The report's figures, each as an address that holds an SVG image."""
+"""The report's figures, each as the bytes of an SVG image."""
 
-import base64
 import io
 import warnings
 from collections.abc import Mapping, Sequence
@@ -35,12 +34,12 @@ def _canvas(width: float, height: float) -> tuple[Figure, Axes]:
     return figure, figure.add_subplot()
 
 
-def _address(figure: Figure) -> str:
+def _svg(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
         figure.savefig(buffer, format="svg", metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return buffer.getvalue()
 
 
 def _short(name: str) -> str:
@@ -49,7 +48,21 @@ def _short(name: str) -> str:
 
 
 @matplotlib.rc_context(STYLE)
-def gains(found: Gains) -> str:
+def accuracies(scores: Mapping[str, Sequence[float]]) -> bytes:
+    """Each method's mean, with a small mark for each seed. No bars, as the axis omits 0."""
+    figure, axes = _canvas(5.5, 0.8 + 0.3 * len(scores))
+    for place, values in enumerate(scores.values()):
+        axes.plot(values, [place] * len(values), "-|", color=NEUTRAL, linewidth=1)
+        axes.plot(np.mean(values), place, "o", color=colour(0))
+    axes.set_yticks(range(len(scores)), list(scores))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(axis="y", color="0.92")
+    axes.set(xlabel="accuracy, mean over clients", ylim=(len(scores) - 0.5, -0.5))
+    return _svg(figure)
+
+
+@matplotlib.rc_context(STYLE)
+def gains(found: Gains) -> bytes:
     """Every client's gain and interval, in order of gain."""
     figure, axes = _canvas(9, 2.8)
     order = np.argsort(found.gain)[: np.isfinite(found.gain).sum()]
@@ -68,11 +81,11 @@ def gains(found: Gains) -> str:
     axes.plot(places, gain, color="black", linewidth=1.2)
     axes.axhline(0, color="black", linewidth=0.6)
     axes.set(xlabel="clients, in order of gain", ylabel="gain, in points")
-    return _address(figure)
+    return _svg(figure)
 
 
 @matplotlib.rc_context(STYLE)
-def graph(links: np.ndarray, groups: np.ndarray, names: Sequence[str], sizes: np.ndarray) -> str:
+def graph(links: np.ndarray, groups: np.ndarray, names: Sequence[str], sizes: np.ndarray) -> bytes:
     """Nodes on a ring, group by group, each joined to its four strongest partners."""
     figure, axes = _canvas(4.4, 4.4)
     gaps = np.cumsum(np.diff(groups, prepend=groups[0]) != 0)
@@ -105,11 +118,11 @@ def graph(links: np.ndarray, groups: np.ndarray, names: Sequence[str], sizes: np
     reach = 1.2 + 0.04 * max(len(_short(name)) for name in names)
     axes.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect=1)
     axes.set_axis_off()
-    return _address(figure)
+    return _svg(figure)
 
 
 @matplotlib.rc_context(STYLE)
-def heat_map(matrix: np.ndarray, groups: np.ndarray, names: Sequence[str], shade: str) -> str:
+def heat_map(matrix: np.ndarray, groups: np.ndarray, names: Sequence[str], shade: str) -> bytes:
     """The scale follows the entries off the diagonal, which the diagonal would drown."""
     figure, axes = _canvas(4.6, 4.0)
     top = matrix[~np.eye(len(matrix), dtype=bool)].max(initial=0) or matrix.max() or 1
@@ -123,13 +136,13 @@ def heat_map(matrix: np.ndarray, groups: np.ndarray, names: Sequence[str], shade
     size = min(8, 200 / len(names))
     axes.set_xticks(range(len(labels)), labels, rotation=90, size=size)
     axes.set_yticks(range(len(labels)), labels, size=size)
-    return _address(figure)
+    return _svg(figure)
 
 
 @matplotlib.rc_context(STYLE)
 def curves(
     lines: Mapping[str, Sequence[Sequence[float]]], unit: str, label: str, percent: bool
-) -> str:
+) -> bytes:
     figure, axes = _canvas(4.6, 3.0)
     for number, (name, points) in enumerate(lines.items()):
         steps, values = np.array(points).T
@@ -145,4 +158,4 @@ def curves(
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set(xlabel=unit, ylabel=label, xlim=(0, None))
     axes.legend(frameon=False, fontsize=8)
-    return _address(figure)
+    return _svg(figure)

@@ -1,0 +1,1 @@
+"""`aclmpi study`: several experiments over seeds, and their tables and figures."""
