@@ -15,7 +15,7 @@ def suited(config: Config, shape: tuple[int, ...], examples: int) -> Config:
     train: dict[str, Any] = {}
     names = [kind.name for kind in config.models] or [name]
     if any(each != "mlp" for each in names):
-        train["lr"] = 0.005 if config.model.pretrained else 0.02
+        train["lr"] = 0.005 if config.model.pretrained else 0.2 if name == "lstm" else 0.02
     if config.data.source == "table":
         batch = int(np.clip(2 ** np.ceil(np.log2(examples / 500)), 32, 512))
         steps = int(np.clip(8 * examples // batch, 200, 3000))

@@ -11,3 +11,5 @@ model: cifar-cnn
 methods: [local, centralized, personalized, aclmm, aclc]
 plan:
   groups: 4
+train:
+  lr: 0.04  # chosen with data.evaluate=validation

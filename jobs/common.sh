@@ -32,17 +32,21 @@ launch() {
 
 # train OUT CONFIG [KEY=VALUE ...]: as launch, for a run that survives its time limit.
 train() {
-  local out=$1 child="" warned="" code
-  shift
+  requeueing run "${@:2}" --out "$1" --resume
+}
+
+# requeueing ARGUMENTS...: as launch, for a command that goes on where it was when repeated.
+requeueing() {
+  local child="" warned="" code
   trap 'warned=yes; pass_on' USR1
   # On pre-emption Slurm signals the ranks too, and requeues the job itself.
   trap : TERM
   launcher_command
-  "${launcher[@]}" "$ACLMPI" run "$@" --out "$out" --resume &
+  "${launcher[@]}" "$ACLMPI" "$@" &
   child=$!
   while wait "$child"; code=$?; kill -0 "$child" 2>/dev/null; do :; done
   if [[ $warned && $code != 0 && $code != 2 ]]; then
-    echo "Requeueing job $SLURM_JOB_ID, to go on in $out."
+    echo "Requeueing job $SLURM_JOB_ID, to go on from its checkpoint."
     scontrol requeue "$SLURM_JOB_ID"
   fi
   return "$code"

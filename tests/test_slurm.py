@@ -88,6 +88,12 @@ def test_the_array_runs_each_seed(cluster, arrays):
     assert [read_json(f"r/seed-{seed}/run.json")["config"]["seed"] for seed in (3, 4)] == [3, 4]
 
 
+def test_the_study_script(cluster, arrays):
+    job = submit(cluster, "study.sbatch", save_config(arrays), "--seeds", "1")
+    assert "JobState=COMPLETED" in outcome(cluster, job), Path("log").read_text()
+    assert "on 2 rank(s)" in Path("r/results.md").read_text()
+
+
 def test_the_scaling_script(cluster, arrays):
     job = submit(cluster, "scale.sbatch", save_config(arrays), options=["--ntasks=2"])
     assert "JobState=COMPLETED" in outcome(cluster, job), Path("log").read_text()

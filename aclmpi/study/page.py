@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from filelock import FileLock
 
-from aclmpi.results.files import write_bytes
+from aclmpi.results.files import write_bytes, writing
 from aclmpi.results.report import figures
 from aclmpi.results.report.partners import partners
 from aclmpi.results.scores import mean_and_spread
@@ -34,6 +35,13 @@ class Table(NamedTuple):
 
 def write_page(study: Study, out: Path, failures: dict[str, str]) -> dict[str, list[Table]]:
     """Covers every finished run in `out`. Returns each experiment's tables."""
+    with writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+        with FileLock(out / ".lock"):  # several jobs may each run a part of one study
+            return _write(study, out, failures)
+
+
+def _write(study: Study, out: Path, failures: dict[str, str]) -> dict[str, list[Table]]:
     blocks, tables = [f"# {study.title}"], {}
     lines: list[Sequence[object]] = []
     for experiment in study.experiments:
