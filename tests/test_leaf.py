@@ -87,6 +87,22 @@ def test_csv_and_json_give_the_same_clients():
     assert decoded(from_csv, from_csv.train.x[0]) in {x[4] for x in users["u0"]["x"]}
 
 
+def test_a_csv_as_a_spreadsheet_saves_it():
+    rows = ["target;id;date;flag;user;text;", "0.0;1;d;q;ann;bad, bad;", "4.0;2;d;q;ann;not bad;"]
+    Path("tweets.csv").write_text("\r\n".join(rows + rows[1:]), "utf-16")
+    found = loaded("sent140", "tweets.csv", test_share=0.5)
+    assert found.label_counts.tolist() == [[1, 1]]
+    assert [decoded(found, row) for row in found.train.x] == ["bad ? bad", "? bad"]
+
+
+def test_a_useless_list_of_sizes_is_ignored_and_tweets_without_words_are_refused():
+    own = {"x": ["", "", "", ""], "y": [0, 1, 0, 1]}
+    stored = {"users": ["a"], "num_samples": [float("inf")], "user_data": {"a": own}}
+    Path("a.json").write_text(json.dumps(stored))
+    with pytest.raises(InputError, match="No word occurs twice"):
+        loaded("sent140", "a.json")
+
+
 def one_user(**own):
     return json.dumps({"user_data": {"a": own}})
 
@@ -112,6 +128,8 @@ def one_user(**own):
             "lists 2 examples of user 'a', and holds 1",
         ),
         ("sent140", "a.csv", "0,1,d,q,ann,hi\n1,2,d,q,ann,hi", "line 2: expected polarity"),
+        ("sent140", "a.csv", "n/a,1,d,q,ann,hi", "line 1: expected polarity"),
+        ("sent140", "a.csv", "", "has no examples"),
         ("sent140", "a.csv", '0,1,d,q,ann,"hi\n4,2,d,q,ann,hi', "Mend the quotes"),
     ],
     ids=lambda value: value[:20],

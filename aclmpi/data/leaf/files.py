@@ -43,7 +43,7 @@ def count_examples(path: Path, source: str) -> dict[str, int]:
         return Counter(user for user, _, _ in _tweets(path))
     with opened(path) as file:
         head = file.read(HEAD_BYTES).partition(b'"user_data"')[0]
-    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+    with contextlib.suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
         listed = json.loads(head + b'"user_data": 0}')
         return {str(u): int(n) for u, n in zip(listed["users"], listed["num_samples"], strict=True)}
     return {user: len(rows.x) for user, rows in read_users(path, source).items()}
@@ -148,10 +148,11 @@ def _tweets(path: Path) -> Iterator[tuple[str, str, int]]:
     )
     try:
         for number, row in enumerate(row for row in lines if any(map(str.strip, row))):
-            polarity = row[0].strip()
-            if number == 0 and len(row) == CSV_FIELDS and polarity[:1].isalpha():
+            polarity = row[0].strip().removesuffix(".0")
+            complete = len(row) >= CSV_FIELDS and not any(row[CSV_FIELDS:])
+            if number == 0 and complete and all(name.strip()[:1].isalpha() for name in row[:2]):
                 continue
-            if len(row) != CSV_FIELDS or polarity not in POLARITIES or not row[USER].strip():
+            if not (complete and polarity in POLARITIES and row[USER].strip()):
                 raise InputError(
                     f"{path}, line {lines.line_num}: expected polarity (0, 2 or 4), id, date, "
                     "query, user and text. Mend the line; other columns need source: table."

@@ -61,6 +61,11 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
 
     texts = (text for client in clients for text in client.x_train)
     words = learn_vocabulary(texts, config.tokens or TWEET_TOKENS, world)
+    if not words.words:
+        raise InputError(
+            "No word occurs twice in the clients' training tweets, so nothing can be learnt from "
+            "them. Raise data.clients or data.min_size."
+        )
     clients = [
         c._replace(x_train=words.encoded(c.x_train), x_test=words.encoded(c.x_test))
         for c in clients
@@ -144,7 +149,9 @@ def _draw(config: DataConfig, seed: int) -> Draw:
 def _index(files: list[Path], source: str) -> dict[str, Listed]:
     index: dict[str, Listed] = {}
     for path in files:
-        for user, size in count_examples(path, source).items():
+        if not (sizes := count_examples(path, source)) and len(files) == 1:
+            raise InputError(f"{path} has no examples. Replace it with a whole copy.")
+        for user, size in sizes.items():
             if user in index:
                 raise InputError(
                     f"User '{user}' is in both {index[user].path} and {path}. "
