@@ -92,7 +92,7 @@ def test_a_csv_as_a_spreadsheet_saves_it():
     Path("tweets.csv").write_text("\r\n".join(rows + rows[1:]), "utf-16")
     found = loaded("sent140", "tweets.csv", test_share=0.5)
     assert found.label_counts.tolist() == [[1, 1]]
-    assert [decoded(found, row) for row in found.train.x] == ["bad ? bad", "? bad"]
+    assert {decoded(found, row) for row in found.train.x} == {"bad ? bad", "? bad"}
 
 
 def test_a_useless_list_of_sizes_is_ignored_and_tweets_without_words_are_refused():

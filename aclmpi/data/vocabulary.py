@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +36,7 @@ class Vocabulary(NamedTuple):
     def size(self) -> int:
         return FIRST_WORD + len(self.words)
 
-    def encoded(self, texts: Sequence[str]) -> np.ndarray:
+    def encoded(self, texts: Collection[str]) -> np.ndarray:
         numbers = {word: number for number, word in enumerate(self.words, FIRST_WORD)}
         rows = np.full((len(texts), self.length), PADDING, np.float32)
         for row, text in zip(rows, texts, strict=True):

@@ -45,7 +45,7 @@ def other_settings(folder: RunFolder, config: Config) -> list[str]:
 
 
 def rows_of(experiment: Experiment, out: Path) -> dict[str, Row]:
-    rows = {}
+    rows: dict[str, Row] = {}
     for arm in experiment.arms:
         runs = _finished(arm, out)
         rows |= {name: Row(method, runs) for method, name in arm.rows.items()}
@@ -73,7 +73,8 @@ def judge(claim: Claim, rows: dict[str, Row]) -> Verdict | None:
         mean_gain(ours.hits(s), theirs.hits(s), np.array(ours.runs[s].record["test_sizes"]))
         for s in paired_seeds(ours, theirs)
     ]
-    return verdict(*(100 * np.array(gains).T), within=claim.within) if gains else None
+    leads, margins = 100 * np.array(gains).reshape(-1, 2).T
+    return verdict(leads, margins, claim.within) if gains else None
 
 
 def verdict(leads: np.ndarray, margins: np.ndarray, within: float) -> Verdict:
