@@ -3,8 +3,17 @@
 import pytest
 import torch
 from reference import job, plain_training, trained
-from support import ACLMPI, bench_for, execute, largest_difference, read_json, save_config
+from support import (
+    ACLMPI,
+    bench_for,
+    execute,
+    largest_difference,
+    read_json,
+    save_config,
+    write_leaf,
+)
 
+import aclmpi
 from aclmpi.training.bench import Bench
 from aclmpi.training.wave import Wave
 
@@ -56,3 +65,13 @@ def test_two_ranks_on_gpus_match_one(arrays, route):
     execute(ACLMPI, "run", config, "--out", "two", ranks=2, env={"ACLMPI_REDUCE": route})
     assert read_json("two/results.json")["environment"]["device"] != "cpu"
     assert largest_difference("one", "two") < 1e-4
+
+
+@needs_gpu
+@pytest.mark.filterwarnings("ignore:RNN module weights")
+def test_the_lstm_trains_under_cudnn_as_on_the_cpu():
+    write_leaf("leaf", "sent140", users=2)
+    config = {"data": {"source": "sent140", "path": "leaf"}, "model": "lstm", "methods": "local"}
+    for device in ("cpu", "cuda"):
+        aclmpi.run(config | {"train": {"steps": 10, "device": device}}, device)
+    assert largest_difference("cpu", "cuda") < 1e-3
