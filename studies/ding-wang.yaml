@@ -47,7 +47,12 @@ experiments:
   cifar100-dirichlet:
     title: ACLMM on CIFAR-100
     config: ../configs/cifar100-dirichlet.yaml
-    short: [model=lenet, train.steps=1000]
+    short: [model=lenet]
+    arms:  # with --short, each method takes 10,500 steps over all its models
+      local: &local-100 {set: [methods=local], short: [train.steps=210]}
+      centralized: &centralized-100 {set: [methods=centralized], short: [train.steps=10500]}
+      groups: {set: [methods=aclmm], short: [train.steps=1500]}
+      auto: {set: [methods=auto], short: [train.steps=10500]}  # which picks one model here
     claims: [*aclmm-beats]
 
   mnist-planted:
@@ -81,5 +86,10 @@ experiments:
   cifar100-planted:
     title: ACLC on CIFAR-100
     config: ../configs/cifar100-planted.yaml
-    short: [model=lenet, train.steps=1000, data.samples=16000]
+    short: [model=lenet, data.samples=16000]
+    arms:
+      local: *local-100
+      centralized: *centralized-100
+      groups: {set: [methods=aclc], short: [train.steps=1500]}
+      auto: {set: [methods=auto], short: [train.steps=1312]}  # 7 groups, and their start
     claims: [*aclc-beats]

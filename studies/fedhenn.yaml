@@ -60,12 +60,17 @@ experiments:
   cifar10-500x2:
     title: CIFAR-10, 500 clients with 2 classes each
     config: ../configs/fedhenn-cifar10-500x2.yaml
-    short: *short
+    short: &short-500
+      [model=lenet, fed.rounds=35, fed.epochs=1, fed.batch=25, fed.lr=0.03, fed.alignment.size=100,
+       train.batch=25]
     arms: &arms-500
       <<: *arms
       local:
         set: [methods=local, train.steps=300]
-        short: [train.steps=28]
+        short: [train.steps=14]
+      auto:
+        set: [methods=auto, train.steps=150000]
+        short: [train.steps=7000]
     published:
       fedavg: 42.7 ± 0.4
       fedprox: 50.46 ± 1.4
@@ -78,7 +83,7 @@ experiments:
   cifar10-500x5:
     title: CIFAR-10, 500 clients with 5 classes each
     config: ../configs/fedhenn-cifar10-500x5.yaml
-    short: *short
+    short: *short-500
     arms: *arms-500
     published:
       fedavg: 56.8 ± 0.5
@@ -93,7 +98,7 @@ experiments:
     title: CIFAR-100, 100 clients with 20 classes each
     config: ../configs/fedhenn-cifar100.yaml
     short:
-      [model=lenet, fed.rounds=35, fed.epochs=5, fed.batch=25, fed.lr=0.03, fed.alignment.size=100,
+      [model=lenet, fed.rounds=35, fed.epochs=3, fed.batch=25, fed.lr=0.03, fed.alignment.size=100,
        train.batch=25, data.samples=20000]
     arms:
       <<: *arms
@@ -105,6 +110,12 @@ experiments:
         label: η = 0
         set: [methods=fedhenn-hetero, model=, *wide, fed.share=0.2, fed.alignment.eta=0]
         short: *small-pair
+      local:
+        set: [methods=local, train.steps=1500]
+        short: [train.steps=84]
+      auto:
+        set: [methods=auto, train.steps=150000]
+        short: [train.steps=8400]
     published:
       fedavg: 28.6 ± 0.8
       fedprox: 27.3 ± 1.1
