@@ -1,11 +1,11 @@
 # Both tables of the authors' ICML 2022 slides: the global models, and the personal ones.
-# In full, `local` and `auto` see about as many examples as a method in rounds; also with --short.
+# `local` and `auto` see about as many examples as FedAvg does.
 title: FedHeNN (Makhija et al., ICML 2022)
 experiments:
   cifar10-100x2:
     title: CIFAR-10, 100 clients with 2 classes each
     config: ../configs/fedhenn-cifar10.yaml
-    short: &short
+    short:
       [model=lenet, fed.rounds=35, fed.epochs=2, fed.batch=25, fed.lr=0.03, fed.alignment.size=100,
        train.batch=25]
     arms: &arms
@@ -46,8 +46,17 @@ experiments:
   cifar10-100x5:
     title: CIFAR-10, 100 clients with 5 classes each
     config: ../configs/fedhenn-cifar10-100x5.yaml
-    short: *short
-    arms: *arms
+    short: &briefer
+      [model=lenet, fed.rounds=35, fed.epochs=1, fed.batch=25, fed.lr=0.03, fed.alignment.size=100,
+       train.batch=25]
+    arms:
+      <<: *arms
+      local:
+        set: [methods=local, train.steps=1500]
+        short: [train.steps=70]
+      auto: &auto-briefer
+        set: [methods=auto, train.steps=150000]
+        short: [train.steps=7000]
     published:
       fedavg: 58.14 ± 0.7
       fedprox: 63.3 ± 2.0
@@ -60,17 +69,13 @@ experiments:
   cifar10-500x2:
     title: CIFAR-10, 500 clients with 2 classes each
     config: ../configs/fedhenn-cifar10-500x2.yaml
-    short: &short-500
-      [model=lenet, fed.rounds=35, fed.epochs=1, fed.batch=25, fed.lr=0.03, fed.alignment.size=100,
-       train.batch=25]
+    short: *briefer
     arms: &arms-500
       <<: *arms
       local:
         set: [methods=local, train.steps=300]
         short: [train.steps=14]
-      auto:
-        set: [methods=auto, train.steps=150000]
-        short: [train.steps=7000]
+      auto: *auto-briefer
     published:
       fedavg: 42.7 ± 0.4
       fedprox: 50.46 ± 1.4
@@ -83,7 +88,7 @@ experiments:
   cifar10-500x5:
     title: CIFAR-10, 500 clients with 5 classes each
     config: ../configs/fedhenn-cifar10-500x5.yaml
-    short: *short-500
+    short: *briefer
     arms: *arms-500
     published:
       fedavg: 56.8 ± 0.5
@@ -98,7 +103,7 @@ experiments:
     title: CIFAR-100, 100 clients with 20 classes each
     config: ../configs/fedhenn-cifar100.yaml
     short:
-      [model=lenet, fed.rounds=35, fed.epochs=3, fed.batch=25, fed.lr=0.03, fed.alignment.size=100,
+      [model=lenet, fed.rounds=35, fed.epochs=2, fed.batch=25, fed.lr=0.03, fed.alignment.size=100,
        train.batch=25, data.samples=20000]
     arms:
       <<: *arms
@@ -112,10 +117,10 @@ experiments:
         short: *small-pair
       local:
         set: [methods=local, train.steps=1500]
-        short: [train.steps=84]
+        short: [train.steps=56]
       auto:
         set: [methods=auto, train.steps=150000]
-        short: [train.steps=8400]
+        short: [train.steps=5600]
     published:
       fedavg: 28.6 ± 0.8
       fedprox: 27.3 ± 1.1

@@ -105,6 +105,7 @@ def test_finished_runs_are_skipped_and_a_short_study_keeps_apart(study):
     assert main([*study, "--seeds", "1", "--short"]) == 0
     assert len(stamps()) == 8
     assert page_rows()["centralized, slow"][1] == "3 steps of 8"
+    assert page_rows()["aclmm beats centralized"][1].endswith(", at one seed")
     assert Path("out/results.md").read_text().count("**Shortened** by `train.steps=3`") == 1
 
 

@@ -92,7 +92,7 @@ def _budget(row: Row) -> str:
     for run in row.runs.values():
         train, fed = run.config.train, run.config.fed
         if "rounds" in run.methods[row.method]:
-            return f"{fed.rounds:,} rounds of {100 * fed.share:g}% × {fed.epochs} ep."
+            return f"{fed.rounds:,} rounds, {100 * fed.share:g}%, {fed.epochs} ep."
         steps = train.finetune_steps if run.plans[row.method]["brief"] else train.steps
         return f"{steps:,} steps of {train.batch}"
     return ""
@@ -117,7 +117,8 @@ def _verdict(claim: Claim, rows: dict[str, Row]) -> list[str]:
     words = f"{claim.method} {verb} {claim.against}"
     if (found := judge(claim, rows)) is None:
         return [words, "", "not tested"]
-    return [words, f"{found.lead:+.1f} ± {found.margin:.1f}", found.word]
+    alone = len(paired_seeds(rows[claim.method], rows[claim.against])) == 1
+    return [words, f"{found.lead:+.1f} ± {found.margin:.1f}", found.word + ", at one seed" * alone]
 
 
 def _method(study: Study, experiment: Experiment, rows: dict[str, Row]) -> str:
