@@ -4,7 +4,8 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -26,7 +27,8 @@ def tokens(text: str) -> list[str]:
     return TOKEN.findall(tidy(text).casefold().replace("’", "'"))
 
 
-class Vocabulary(NamedTuple):
+@dataclass(frozen=True)
+class Vocabulary:
     """`words[i]` is token FIRST_WORD + i. A text is its first `length` tokens, padded in front."""
 
     words: list[str]
@@ -36,11 +38,14 @@ class Vocabulary(NamedTuple):
     def size(self) -> int:
         return FIRST_WORD + len(self.words)
 
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {word: number for number, word in enumerate(self.words, FIRST_WORD)}
+
     def encoded(self, texts: Collection[str]) -> np.ndarray:
-        numbers = {word: number for number, word in enumerate(self.words, FIRST_WORD)}
         rows = np.full((len(texts), self.length), PADDING, np.float32)
         for row, text in zip(rows, texts, strict=True):
-            found = [numbers.get(token, UNKNOWN) for token in tokens(text)[: self.length]]
+            found = [self._numbers.get(token, UNKNOWN) for token in tokens(text)[: self.length]]
             row[self.length - len(found) :] = found
         return rows
 

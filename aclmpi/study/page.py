@@ -135,8 +135,8 @@ def _method(study: Study, experiment: Experiment, rows: dict[str, Row]) -> str:
     text = f"`{shlex.join(words)}` took {minutes:,.1f} minutes on {machines}."
     if any(run.config.data.evaluate == "validation" for run in runs):
         text += " Scores are on validation data."
-    if cuts := experiment.entry.short if experiment.shortened else None:
-        text += f" **Shortened** by `{' '.join(cuts)}`."
+    if experiment.shortened and experiment.entry.short:
+        text += f" **Shortened** by `{' '.join(experiment.entry.short)}`."
     return text
 
 

@@ -1,7 +1,6 @@
 """Carrying out a study's runs, each from where it was left."""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 from aclmpi.console import Console
@@ -58,6 +57,6 @@ def run_all(
                 voice = Console(False) if done[number] else console
                 run(config, out / folder, True, world, voice, stop)
         except InputError as error:
-            failures[name] = world.on_root(partial(str, error))
+            failures[name] = str(error)
             console.say(f"{name} stops here; the reason is at the end.")
     return failures

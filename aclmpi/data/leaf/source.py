@@ -1,6 +1,7 @@
 """Finding a LEAF data set's files, and drawing some of its users as clients."""
 
 import zlib
+from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,7 +71,7 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
         c._replace(x_train=words.encoded(c.x_train), x_test=words.encoded(c.x_test))
         for c in clients
     ]
-    reader = {"text": words._asdict()}
+    reader = {"text": asdict(words)}
     return Holdings(names, owners, clients, labels, scaled=True, reader=reader, notes=notes)
 
 
@@ -81,7 +82,8 @@ def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool)
             return arrays.read_new(path, config, encoding, labelled)
         raise InputError(f"{path} is no .json or .csv file. Give tweets as the run read them.")
     users = read_users(path, config.source)
-    if not (sizes := [len(rows.x) for rows in users.values()]) or not any(sizes):
+    sizes = [len(rows.x) for rows in users.values()]
+    if not any(sizes):
         raise InputError(f"{path} has no examples. Give a file that has some.")
     x, y = np.concatenate([rows.x for rows in users.values()]), None
     if labelled:

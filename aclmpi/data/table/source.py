@@ -79,7 +79,7 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
             f"In {listing(columns)}, test values that training did not see count as no category."
         )
     reader = {"features": [dataclasses.asdict(f) for f in features], "label_keys": label_keys}
-    reader |= {"text": text._asdict()} if text else {}
+    reader |= {"text": dataclasses.asdict(text)} if text else {}
     return Holdings(
         names, owners, clients, labels, scaled=True, reader=reader, notes=notes, tested=tested
     )
