@@ -4,9 +4,9 @@ The names here are the whole public interface; every submodule is internal.
 """
 
 from aclmpi.api import join, load_model, predict, run
-from aclmpi.collaboration.weights import optimal_weights
 from aclmpi.errors import InputError, RunError
-from aclmpi.results.predictions import Predictions
+from aclmpi.planning.weights import optimal_weights
+from aclmpi.tasks.predictions import Predictions
 from aclmpi.version import VERSION as __version__
 
 __all__ = [

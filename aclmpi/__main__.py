@@ -1,5 +1,5 @@
 import sys
 
-from aclmpi.cli import main
+from aclmpi.app.cli import main
 
 sys.exit(main())

@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from aclmpi.app.console import Console
 from aclmpi.config import load_config
-from aclmpi.console import Console
-from aclmpi.parallel.guard import guard
-from aclmpi.parallel.signals import stop_requests
-from aclmpi.parallel.world import World
-from aclmpi.results.predictions import Predictions
+from aclmpi.distributed.guard import guard
+from aclmpi.distributed.signals import stop_requests
+from aclmpi.distributed.world import World
+from aclmpi.tasks.predictions import Predictions
 
 if TYPE_CHECKING:
     import torch
@@ -28,8 +28,8 @@ def run(
     """
     world = World()
     with stop_requests() as stop, guard(world):
-        from aclmpi import experiment
-        from aclmpi.results.folder import default_path
+        from aclmpi.app import run as experiment
+        from aclmpi.storage.folder import default_path
 
         loaded = world.on_root(partial(load_config, config))
         stem = loaded.data.source if isinstance(config, Mapping) else Path(config).stem
@@ -42,23 +42,23 @@ def predict(
     run: PathLike, data: PathLike, client: str | None = None, method: str | None = None
 ) -> Predictions:
     """As `aclmpi predict`: the labels and probabilities for the examples in the file `data`."""
-    from aclmpi import prediction
-    from aclmpi.results.stored import StoredRun
+    from aclmpi.app import predict as prediction
+    from aclmpi.storage.stored import StoredRun
 
     return prediction.predict(StoredRun(run), Path(data), client, method)[0]
 
 
 def join(run: PathLike, data: PathLike, client: str) -> dict[str, Any]:
     """As `aclmpi join`. The result's "models" has the client's model under each method."""
-    from aclmpi import joining
-    from aclmpi.results.stored import StoredRun
+    from aclmpi.app import join as joining
+    from aclmpi.storage.stored import StoredRun
 
     return joining.join(StoredRun(run), Path(data), client)
 
 
 def load_model(run: PathLike, client: str, method: str | None = None) -> "torch.nn.Module":
     """The client's model in evaluation mode: standardised inputs in, logits with its prior out."""
-    from aclmpi import prediction
-    from aclmpi.results.stored import StoredRun
+    from aclmpi.app import predict as prediction
+    from aclmpi.storage.stored import StoredRun
 
     return prediction.client_model(StoredRun(run), client, method)

@@ -15,7 +15,7 @@ from harness import measured, table
 
 from aclmpi.config import load_config
 from aclmpi.data import load_federation
-from aclmpi.parallel.world import World
+from aclmpi.distributed.world import World
 
 
 def write(path: Path, rows: int) -> None:

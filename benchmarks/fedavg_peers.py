@@ -20,11 +20,11 @@ from harness import CONFIGS, table
 from safetensors.torch import save_file
 
 from aclmpi.config import load_config
-from aclmpi.console import Console
-from aclmpi.parallel.devices import usable_cores
-from aclmpi.parallel.world import World
-from aclmpi.preparation import prepared
-from aclmpi.training.cohort import state_of
+from aclmpi.app.console import Console
+from aclmpi.distributed.devices import usable_cores
+from aclmpi.distributed.world import World
+from aclmpi.app.preparation import prepared
+from aclmpi.engine.stacks import state_of
 
 PEERS, CORES = Path(__file__).parent / "peers", len(usable_cores())
 ENVIRONMENT = os.environ | {

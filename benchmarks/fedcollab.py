@@ -10,7 +10,7 @@ import argparse
 import numpy as np
 from harness import run, say, table
 
-from aclmpi.results.scores import mean_and_spread, paired_gains
+from aclmpi.tasks.scores import mean_and_spread, paired_gains
 
 
 def row(name: str, runs: list[dict]) -> list[object]:

@@ -10,15 +10,15 @@ import numpy as np
 import psutil
 from harness import CONFIGS, race, table
 
-from aclmpi.algorithms import IN_ROUNDS
-from aclmpi.algorithms.plan import by_size
+from aclmpi.methods import IN_ROUNDS
+from aclmpi.planning.plan import by_size
 from aclmpi.config import load_config
-from aclmpi.console import Console
-from aclmpi.parallel.world import World
-from aclmpi.preparation import prepared
-from aclmpi.training.bench import Bench
-from aclmpi.training.rounds import RoundMethod, play_round
-from aclmpi.training.wave import Job
+from aclmpi.app.console import Console
+from aclmpi.distributed.world import World
+from aclmpi.app.preparation import prepared
+from aclmpi.engine.data import Bench
+from aclmpi.engine.rounds import RoundMethod, play_round
+from aclmpi.engine.stepwise import Job
 
 
 def method_for(bench: Bench, name: str) -> RoundMethod:

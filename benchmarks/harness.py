@@ -14,9 +14,9 @@ import numpy as np
 
 import aclmpi
 from aclmpi.config import load_config
-from aclmpi.parallel.launch import launcher
-from aclmpi.parallel.world import World
-from aclmpi.results.stored import StoredRun
+from aclmpi.distributed.launch import launcher
+from aclmpi.distributed.world import World
+from aclmpi.storage.stored import StoredRun
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 

@@ -19,7 +19,7 @@ from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from aclmpi.results.scores import mean_and_spread, mean_gain, per_client
+from aclmpi.tasks.scores import mean_and_spread, mean_gain, per_client
 
 
 def regression_hits(train: pd.DataFrame, test: pd.DataFrame, label: str) -> pd.Series:

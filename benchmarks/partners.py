@@ -9,7 +9,7 @@ import sys
 
 from harness import run, table
 
-from aclmpi.results.scores import mean_and_spread
+from aclmpi.tasks.scores import mean_and_spread
 
 
 def accuracy(seed: int, *keys: str, method: str = "fedhenn-hetero") -> float:

@@ -16,15 +16,15 @@ import torch
 from harness import race, table
 from torch import nn
 
-from aclmpi.algorithms.plan import by_size
+from aclmpi.planning.plan import by_size
 from aclmpi.config import load_config
-from aclmpi.console import Console
-from aclmpi.parallel.devices import has_fast_bf16
-from aclmpi.parallel.world import World
-from aclmpi.preparation import prepared
-from aclmpi.training.bench import Bench
-from aclmpi.training.evaluation import mark
-from aclmpi.training.wave import Job, Wave
+from aclmpi.app.console import Console
+from aclmpi.distributed.devices import has_fast_bf16
+from aclmpi.distributed.world import World
+from aclmpi.app.preparation import prepared
+from aclmpi.engine.data import Bench
+from aclmpi.engine.evaluation import mark
+from aclmpi.engine.stepwise import Job, Wave
 
 BATCH, LR = 60, 0.02
 

@@ -16,14 +16,14 @@ from scipy.sparse import csr_array
 from support import bench_for, write_clients, write_idx
 
 import aclmpi
-from aclmpi.algorithms import IN_ROUNDS
+from aclmpi.methods import IN_ROUNDS
 from aclmpi.config import load_config
 from aclmpi.data import load_federation
-from aclmpi.parallel.devices import claim_device, usable_cores
-from aclmpi.parallel.guard import guard
-from aclmpi.parallel.reducer import Reducer
-from aclmpi.parallel.world import World
-from aclmpi.training.wave import Job, Wave
+from aclmpi.distributed.devices import claim_device, usable_cores
+from aclmpi.distributed.guard import guard
+from aclmpi.distributed.reducer import Reducer
+from aclmpi.distributed.world import World
+from aclmpi.engine.stepwise import Job, Wave
 
 ARRAYS = {"data": {"source": "arrays", "path": "clients"}}
 

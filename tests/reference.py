@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from support import bench_for
 
-from aclmpi.training.batches import Batches
-from aclmpi.training.wave import Job, Wave
+from aclmpi.engine.batches import Batches
+from aclmpi.engine.stepwise import Job, Wave
 
 WEIGHTS = np.array(
     [

@@ -7,8 +7,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from aclmpi.seeding import stream
-from aclmpi.training.crew import epoch_batches
-from aclmpi.training.rounds import Lottery
+from aclmpi.engine.local import epoch_batches
+from aclmpi.engine.rounds import ClientSampler
 
 
 def centred_kernel(z, kernel="linear"):
@@ -31,7 +31,7 @@ class Serial:
         split = self.sizes.tolist()
         self.data = list(zip(self.x.split(split), bench.train.y.split(split), strict=True))
         self.initial = [bench.models[kind] for kind in bench.kinds]
-        lottery = Lottery(self.sizes, self.fed.share, 0)
+        lottery = ClientSampler(self.sizes, self.fed.share, 0)
         self.rounds = [(number, lottery.draw(number).tolist()) for number in range(self.fed.rounds)]
 
     def trained(self, start, client, number, penalty=None, phases=None):

@@ -18,9 +18,9 @@ import yaml
 from safetensors.torch import load_file
 
 from aclmpi.config import load_config
-from aclmpi.console import Console
-from aclmpi.parallel.world import World
-from aclmpi.preparation import prepared
+from aclmpi.app.console import Console
+from aclmpi.distributed.world import World
+from aclmpi.app.preparation import prepared
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent

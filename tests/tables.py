@@ -8,7 +8,7 @@ import numpy as np
 
 from aclmpi.config import load_config
 from aclmpi.data import load_federation
-from aclmpi.parallel.world import World
+from aclmpi.distributed.world import World
 
 HEADER = ["hospital", "age", "dose", "région", "smoker", "outcome"]
 DATA = {"path": "t.csv", "label": "outcome", "client": "hospital"}

@@ -6,20 +6,20 @@ from scipy.sparse import csr_array
 from support import bench_for, blobs, read_json, save_client, save_config, write_clients
 
 import aclmpi
-from aclmpi.algorithms import make_plans
-from aclmpi.algorithms.plan import by_size
-from aclmpi.algorithms.survey import Survey
-from aclmpi.cli import main
-from aclmpi.collaboration import divergences
-from aclmpi.collaboration.proxy import Proxy, Sample
-from aclmpi.collaboration.summaries import fourier_map, summarise
+from aclmpi.methods import make_plans
+from aclmpi.planning.plan import by_size
+from aclmpi.planning.statistics import ClientStatistics
+from aclmpi.app.cli import main
+from aclmpi.planning import divergences
+from aclmpi.planning.proxy import Proxy, Sample
+from aclmpi.planning.summaries import fourier_map, summarise
 
 FOLDER = {"data": {"source": "arrays", "path": "d"}, "methods": "auto"}
 
 
 def planned(config=FOLDER, *overrides):
     with bench_for(config, *overrides) as bench:
-        return next(iter(make_plans(Survey(bench, lambda _: None)).values()))
+        return next(iter(make_plans(ClientStatistics(bench, lambda _: None)).values()))
 
 
 def summaries_of(clients, classes=3):
@@ -175,7 +175,7 @@ def test_pretrained_features():
 
 
 def test_the_large_planner_takes_over_and_says_so(capsys, monkeypatch):
-    monkeypatch.setattr("aclmpi.collaboration.sdp.relax", None)
+    monkeypatch.setattr("aclmpi.planning.sdp.relax", None)
     data = {
         "source": "digits",
         "clients": 201,

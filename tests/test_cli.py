@@ -8,7 +8,7 @@ import pytest
 from support import ACLMPI, ROOT, execute, read_json, save_config, stored_models
 
 import aclmpi
-from aclmpi.cli import main
+from aclmpi.app.cli import main
 
 
 def test_the_default_job_on_two_ranks():

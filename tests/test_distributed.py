@@ -11,10 +11,10 @@ from reference import plain_training
 from support import TESTS, execute, finish, largest_difference, read_json, start, write_clients
 
 import aclmpi
-from aclmpi.algorithms import IN_ROUNDS
-from aclmpi.parallel.devices import pick_device, thread_share
-from aclmpi.parallel.placement import place
-from aclmpi.parallel.reducer import choose_route
+from aclmpi.methods import IN_ROUNDS
+from aclmpi.distributed.devices import pick_device, thread_share
+from aclmpi.distributed.placement import place
+from aclmpi.distributed.reducer import choose_route
 
 ON_RANKS = (sys.executable, TESTS / "on_ranks.py")
 CHECKS = [

@@ -14,8 +14,8 @@ from support import (
 )
 
 import aclmpi
-from aclmpi.training.bench import Bench
-from aclmpi.training.wave import Wave
+from aclmpi.engine.data import Bench
+from aclmpi.engine.stepwise import Wave
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -23,7 +23,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 @pytest.mark.parametrize("model", ["mlp", "mnist-cnn"])
 def test_a_step_keeps_to_its_device_and_never_reads_a_value(model, monkeypatch):
     """Meta tensors have no values: reading one, or mixing in a host tensor, raises."""
-    monkeypatch.setattr("aclmpi.training.cohort.sgd", lambda *_, **__: None)  # no meta kernel
+    monkeypatch.setattr("aclmpi.engine.stacks.sgd", lambda *_, **__: None)  # no meta kernel
     monkeypatch.setattr(Bench, "autocast", lambda _: torch.enable_grad())
     config = {
         "data": {"source": "digits", "clients": 6, "crop": 6},

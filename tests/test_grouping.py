@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from aclmpi import optimal_weights
-from aclmpi.collaboration import aclc, aclmm, large, sdp
-from aclmpi.collaboration.divergences import label_js
-from aclmpi.collaboration.grouping import mean_weights
-from aclmpi.collaboration.modularity import modularity, modularity_matrix
+from aclmpi.planning import aclc, aclmm, large, sdp
+from aclmpi.planning.divergences import label_js
+from aclmpi.planning.grouping import mean_weights
+from aclmpi.planning.modularity import modularity, modularity_matrix
 from aclmpi.config.schema import AclcConfig
 
 CONSTANTS = AclcConfig().model_dump()

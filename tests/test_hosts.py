@@ -21,7 +21,7 @@ from support import (
 )
 
 import aclmpi
-from aclmpi.scaling import Network, Point, projections
+from aclmpi.app.scale import Network, Point, projections
 
 
 def test_open_mpi_trains_the_same_models(arrays):

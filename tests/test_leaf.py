@@ -12,7 +12,7 @@ import aclmpi
 from aclmpi.config import load_config
 from aclmpi.data import load_federation
 from aclmpi.errors import InputError
-from aclmpi.parallel.world import World
+from aclmpi.distributed.world import World
 
 
 def loaded(source, path, seed=0, **keys):

@@ -9,8 +9,8 @@ from support import read_json, write_clients
 from tables import DATA, patients, save
 
 import aclmpi
-from aclmpi.cli import main
-from aclmpi.results.scores import mean_gain, paired_gains
+from aclmpi.app.cli import main
+from aclmpi.tasks.scores import mean_gain, paired_gains
 
 
 @pytest.fixture(scope="module")

@@ -11,10 +11,10 @@ from support import largest_difference, read_json, save_config
 from tables import DATA, patients, save
 
 import aclmpi
-from aclmpi.algorithms import METHODS
-from aclmpi.cli import main
-from aclmpi.training import rounds
-from aclmpi.training.wave import Wave
+from aclmpi.methods import METHODS
+from aclmpi.app.cli import main
+from aclmpi.engine import rounds
+from aclmpi.engine.stepwise import Wave
 
 
 class Killed(BaseException):
@@ -65,7 +65,7 @@ def check_same(config, out="r"):
 
 
 def test_every_method_resumes_bit_for_bit(config, monkeypatch):
-    monkeypatch.setattr("aclmpi.training.wave.MAX_WAVE", 4)
+    monkeypatch.setattr("aclmpi.engine.stepwise.MAX_WAVE", 4)
     data = {
         "source": "digits",
         "clients": 6,

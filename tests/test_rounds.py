@@ -5,14 +5,14 @@ from reference_rounds import Serial, plain_cka
 from support import bench_for, blobs, read_json, save_client, stored_models
 
 import aclmpi
-from aclmpi.algorithms import IN_ROUNDS
-from aclmpi.algorithms.alignment import Alignment
-from aclmpi.algorithms.plan import by_size
-from aclmpi.parallel.placement import place
-from aclmpi.training.cka import cka
-from aclmpi.training.crew import epoch_batches
-from aclmpi.training.rounds import Lottery, play_round
-from aclmpi.training.wave import Job
+from aclmpi.methods import IN_ROUNDS
+from aclmpi.methods.alignment import Alignment
+from aclmpi.planning.plan import by_size
+from aclmpi.distributed.placement import place
+from aclmpi.methods.cka import cka
+from aclmpi.engine.local import epoch_batches
+from aclmpi.engine.rounds import ClientSampler, play_round
+from aclmpi.engine.stepwise import Job
 
 FED = {
     "rounds": 3,
@@ -114,7 +114,7 @@ def test_an_epoch_shows_each_example_once():
 
 def test_the_lottery_is_fair_and_balanced():
     sizes = np.full(100, 50)
-    draws = np.array([Lottery(sizes, 0.1, 0).draw(number) for number in range(2000)])
+    draws = np.array([ClientSampler(sizes, 0.1, 0).draw(number) for number in range(2000)])
     assert (
         all(len(set(drawn)) == 10 for drawn in draws) and (place(sizes, 2)[draws].sum(1) == 5).all()
     )

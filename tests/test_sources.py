@@ -18,7 +18,7 @@ import aclmpi
 from aclmpi import InputError
 from aclmpi.config import load_config
 from aclmpi.data import catalogue, load_federation
-from aclmpi.parallel.world import World
+from aclmpi.distributed.world import World
 
 
 def federation(**data):

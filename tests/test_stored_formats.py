@@ -8,7 +8,7 @@ import pytest
 from support import TESTS, read_json
 
 import aclmpi
-from aclmpi.cli import main
+from aclmpi.app.cli import main
 
 
 @pytest.fixture(params=sorted(path.name for path in (TESTS / "stored").iterdir()))

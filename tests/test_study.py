@@ -24,8 +24,8 @@ from support import (
 )
 
 import aclmpi
-from aclmpi.cli import main
-from aclmpi.study.findings import verdict
+from aclmpi.app.cli import main
+from aclmpi.app.study.findings import verdict
 
 STUDY = """
 title: Two groups

@@ -16,8 +16,8 @@ from aclmpi.data.vocabulary import Vocabulary, learn_vocabulary, tokens
 from aclmpi.errors import InputError
 from aclmpi.models import build_model
 from aclmpi.models.text import BagOfWords
-from aclmpi.parallel.world import World
-from aclmpi.training.cohort import Cohort
+from aclmpi.distributed.world import World
+from aclmpi.engine.stacks import ModelStack
 
 FILLER = [f"word{i}" for i in range(30)]
 
@@ -71,7 +71,7 @@ def test_the_lstm_trains_as_plain_pytorch_does():
         ]
     )
     plain.load_state_dict(dict(zip(plain.state_dict(), template.parameters(), strict=True)))
-    cohort, optimiser = Cohort(template, 2), torch.optim.SGD(plain.parameters(), 0.5, 0.9)
+    cohort, optimiser = ModelStack(template, 2), torch.optim.SGD(plain.parameters(), 0.5, 0.9)
     rng = torch.Generator().manual_seed(0)
     x, y = torch.randint(10, (8, 25), generator=rng), torch.randint(2, (8,), generator=rng)
     for _ in range(3):

@@ -10,10 +10,10 @@ from reference import job, plain_training, trained
 from support import bench_for, blobs, largest_difference, read_json, save_client, stored_models
 
 import aclmpi
-from aclmpi.algorithms.plan import by_size
-from aclmpi.training.batches import Batches, draw
-from aclmpi.training.cohort import Cohort, state_of
-from aclmpi.training.wave import Wave
+from aclmpi.planning.plan import by_size
+from aclmpi.engine.batches import Batches, draw
+from aclmpi.engine.stacks import ModelStack, state_of
+from aclmpi.engine.stepwise import Wave
 
 
 @pytest.mark.parametrize("model", ["mlp", "own_models:plain"], ids=["stacked", "one by one"])
@@ -55,7 +55,7 @@ def test_centralized_training_weighs_examples_not_clients(arrays):
 
 def test_models_of_one_initial_state_share_no_storage():
     template = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
-    first, second = Cohort(template, 2).models
+    first, second = ModelStack(template, 2).models
     for value in first.state_dict().values():
         value.add_(1)
     torch.testing.assert_close(second.state_dict(), template.state_dict())
@@ -72,7 +72,7 @@ def test_bf16_follows_fp32_without_being_it(arrays):
 
 @pytest.mark.parametrize("native", [False, True])
 def test_bf16_is_used_where_the_hardware_has_it(arrays, monkeypatch, native):
-    monkeypatch.setattr("aclmpi.preparation.has_fast_bf16", lambda _: native)
+    monkeypatch.setattr("aclmpi.app.preparation.has_fast_bf16", lambda _: native)
     results = aclmpi.run(arrays | {"train": {"steps": 2, "precision": "bf16"}})
     assert results["environment"]["precision"] == ("bf16" if native else "fp32")
 
@@ -89,7 +89,7 @@ def test_the_same_seed_gives_the_same_bits_and_leaves_the_callers_seed_alone(arr
 def test_waves_do_not_change_the_result(arrays, monkeypatch):
     config = arrays | {"model": "own_models:plain", "methods": ["personalized"]}
     whole = aclmpi.run(config, "a")["methods"]["personalized"]
-    monkeypatch.setattr("aclmpi.training.wave.MAX_WAVE", 4)
+    monkeypatch.setattr("aclmpi.engine.stepwise.MAX_WAVE", 4)
     parted = aclmpi.run(config, "b")["methods"]["personalized"]
     assert largest_difference("a", "b") < 1e-6 and whole["per_client"] == parted["per_client"]
     np.testing.assert_allclose(whole["curves"]["loss"], parted["curves"]["loss"], atol=1e-4)

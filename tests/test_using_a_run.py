@@ -13,7 +13,7 @@ from tables import DATA, HEADER, patients, save
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import aclmpi
-from aclmpi.cli import main
+from aclmpi.app.cli import main
 
 HOSPITALS = ["<script>alert(1)</script>", "../x", "=1+1", "North"]
 

@@ -4,8 +4,8 @@ from scipy.optimize import minimize
 from scipy.spatial.distance import jensenshannon
 
 import aclmpi
-from aclmpi.collaboration import solvers, weights
-from aclmpi.collaboration.divergences import label_js
+from aclmpi.planning import solvers, weights
+from aclmpi.planning.divergences import label_js
 
 
 def instance(seed, clients=9):

@@ -188,6 +188,8 @@ class TrainConfig(Section):
     evaluations: Annotated[Count, Field(le=1000)] = 1
     device: Annotated[Literal["auto", "cpu", "cuda"], Keyword] = "auto"
     precision: Annotated[Literal["fp32", "bf16"], Keyword] = "fp32"
+    placement: Annotated[Literal["auto", "fixed"], Keyword] = "auto"
+    stack: bool = False
     local_steps: Count = 1
     overlap: bool = False
     checkpoint_seconds: NonNegative = 300.0

@@ -6,7 +6,7 @@ from pathlib import Path
 from aclmpi.config import DataConfig
 from aclmpi.data.encoding import Encoding, NewData
 from aclmpi.data.federation import Federation, federate
-from aclmpi.parallel.world import World
+from aclmpi.distributed.world import World
 
 # Each source's module has `load` and `read_new`, and is imported on use.
 SOURCES = {
@@ -23,10 +23,10 @@ SOURCES = {
 }
 
 
-def load_federation(config: DataConfig, seed: int, world: World) -> Federation:
-    """Collective. Each rank ends up with its own clients' examples and no others."""
+def load_federation(config: DataConfig, seed: int, world: World, fixed: bool = False) -> Federation:
+    """Collective. Each rank ends up with its own clients. If `fixed`, it can borrow no others."""
     source = import_module(f"aclmpi.data.{SOURCES[config.source]}")
-    return federate(source.load(config, seed, world), config, seed, world)
+    return federate(source.load(config, seed, world), config, seed, world, fixed)
 
 
 def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool) -> NewData:

@@ -8,21 +8,22 @@ import numpy as np
 
 from aclmpi.config import DataConfig
 from aclmpi.data.encoding import Encoding, NewData
-from aclmpi.data.federation import Client, Holdings
+from aclmpi.data.federation import Client, Holdings, Reader
 from aclmpi.data.folders import Entry, file_size, share_out, visible
 from aclmpi.data.formats import damaged
+from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
-from aclmpi.parallel.world import World
 
 MAX_CHANNELS = 4
 
 
 def load(config: DataConfig, seed: int, world: World) -> Holdings:
     assert config.path
-    names, owners, entries = share_out(config.path, _scan, "<client>.npz files", world)
+    found = share_out(config.path, _scan, "<client>.npz files", world)
+    read = Reader(lambda numbers: [_client(found.paths[number]) for number in numbers])
     with world.agreement():
-        clients = [_client(entry.path) for entry in entries]
-    return Holdings(names, owners, clients)
+        clients = read(found.mine)
+    return Holdings(found.names, found.owners, clients, read, found.movable)
 
 
 def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool) -> NewData:

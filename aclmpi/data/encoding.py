@@ -55,7 +55,9 @@ class Encoding:
         """If there is one, an example ends in `text.length` token numbers, which are not scaled."""
         return Vocabulary(**self.reader["text"]) if "text" in self.reader else None
 
-    def prepare(self, x: Tensor, corners: Tensor | None = None) -> Tensor:
+    def prepare(
+        self, x: Tensor, corners: Tensor | None = None, channels_last: bool = True
+    ) -> Tensor:
         """Crop and standardise a batch. `corners` (n, 2) in [0, 1) places each crop."""
         if self.crop:
             x = self._cropped(x, self.crop, corners)
@@ -66,8 +68,9 @@ class Encoding:
         x = x.to(torch.float32, copy=True).sub_(mean).mul_(scale)
         if x.ndim == 2:
             x[:, : -self.text.length if self.text else None].clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS)
-            return x
-        return x.permute(0, 3, 1, 2)
+            return x.contiguous()
+        x = x.permute(0, 3, 1, 2)
+        return x if channels_last else x.contiguous()
 
     @cached_property
     def _scales(self) -> dict[torch.device, tuple[Tensor, Tensor]]:

@@ -1,6 +1,8 @@
 """What every rank knows of all clients, and the examples of its own."""
 
 import hashlib
+import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,8 +10,8 @@ import numpy as np
 
 from aclmpi.config import DataConfig
 from aclmpi.data.encoding import Encoding
+from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
-from aclmpi.parallel.world import World
 from aclmpi.seeding import stream
 
 MAX_CLASSES = 1000
@@ -29,6 +31,20 @@ class Client(NamedTuple):
     y_test: np.ndarray
 
 
+@dataclass
+class Reader:
+    """Reads the clients with some numbers, in ascending order, with no help from other ranks."""
+
+    read: Callable[[np.ndarray], list[Client]]
+    seconds: float = 0.0
+
+    def __call__(self, numbers: np.ndarray) -> list[Client]:
+        began = time.perf_counter()
+        clients = self.read(numbers)
+        self.seconds += time.perf_counter() - began
+        return clients
+
+
 @dataclass(frozen=True)
 class Holdings:
     """What a source returns. `clients` are this rank's, in the order of `names`.
@@ -39,6 +55,8 @@ class Holdings:
     names: list[str]
     owners: np.ndarray
     clients: list[Client]
+    read: Reader
+    movable: np.ndarray | bool  # whether every rank can read each client
     labels: list[Any] | None = None
     true_groups: np.ndarray | None = None
     scaled: bool = False
@@ -59,23 +77,51 @@ class Examples(NamedTuple):
         rows = slice(self.starts[slot], self.starts[slot + 1])
         return self.x[rows], self.y[rows]
 
+    def then(self, other: "Examples") -> "Examples":
+        filled = [x for x in (self.x, other.x) if len(x)]  # an empty one may be of a wider type
+        return Examples(
+            np.concatenate(filled or [self.x]),
+            np.concatenate([self.y, other.y]),
+            np.concatenate([self.starts, self.starts[-1] + other.starts[1:]]),
+        )
 
-@dataclass(frozen=True)
+
+@dataclass
 class Federation:
     names: list[str]
-    owners: np.ndarray
-    mine: np.ndarray  # the numbers of this rank's clients; a place in this list is a "slot"
+    owners: np.ndarray  # the rank that loaded each client
+    movable: np.ndarray  # whether the other ranks may read it too
+    mine: np.ndarray  # the clients that this rank holds; a place in this list is a "slot"
     train: Examples
     test: Examples
     label_counts: np.ndarray  # (clients, classes), of training examples
     sizes: np.ndarray
     test_sizes: np.ndarray
+    example_bytes: int
     digests: list[str]
     encoding: Encoding
     true_groups: np.ndarray | None
     notes: list[str]
     tested: list[Tested]  # of this rank's clients
+    read: Callable[[np.ndarray], tuple[Examples, Examples]] | None
+    read_seconds: float  # that this rank took to read its own clients
     public: np.ndarray | None = None  # inputs that belong to no client, for FedHeNN's alignment
+
+    def borrow(self, clients: np.ndarray) -> None:
+        """Hold these clients too, read from the source. Planning must be over."""
+        if not len(new := np.setdiff1d(clients, self.mine)):
+            return
+        assert self.read and self.movable[new].all()
+        train, test = self.read(new)
+        for slot, client in enumerate(new):
+            if _digest(*train.of(slot), *test.of(slot)).tobytes().hex() != self.digests[client]:
+                raise InputError(
+                    f"Two ranks read different data for client '{self.names[client]}': the hosts' "
+                    "copies differ, or a file changed. Copy the same files to all hosts, or set "
+                    "train.placement=fixed."
+                )
+        self.mine = np.concatenate([self.mine, new])
+        self.train, self.test = self.train.then(train), self.test.then(test)
 
     def record(self) -> dict[str, Any]:
         """What a run stores of its data: enough to use its models, and to know the data again."""
@@ -87,11 +133,6 @@ class Federation:
             "public": None if self.public is None else _digest(self.public).tobytes().hex(),
             "encoding": asdict(self.encoding),
         }
-
-
-def log_prior(counts: np.ndarray) -> np.ndarray:
-    """The label prior that is added to a client's logits: log frequencies of counts + 0.5."""
-    return np.log((counts + 0.5) / (counts + 0.5).sum(-1, keepdims=True)).astype(np.float32)
 
 
 def check_client_count(count: int) -> None:
@@ -112,19 +153,33 @@ def held_out(y: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarra
     return held
 
 
-def federate(held: Holdings, config: DataConfig, seed: int, world: World) -> Federation:
+def federate(
+    held: Holdings, config: DataConfig, seed: int, world: World, fixed: bool
+) -> Federation:
     """Collective: agree on shapes, labels and scaling, from each client's summary."""
-    mine = np.flatnonzero(held.owners == world.rank)
-    clients = held.clients
-    if config.evaluate == "validation" and not held.validation:
-        clients = [_validating(c, seed, i) for i, c in zip(mine.tolist(), clients, strict=True)]
+    mine, source = np.flatnonzero(held.owners == world.rank), held.read
+    validating = config.evaluate == "validation" and not held.validation
 
+    def split(numbers: np.ndarray, clients: list[Client]) -> list[Client]:
+        if not validating:
+            return clients
+        return [_validating(c, seed, i) for i, c in zip(numbers.tolist(), clients, strict=True)]
+
+    def coded(clients: list[Client]) -> tuple[Examples, Examples]:
+        return (
+            _joined([(c.x_train, c.y_train) for c in clients], shape, as_given),
+            _joined([(c.x_test, c.y_test) for c in clients], shape, as_given),
+        )
+
+    def read(numbers: np.ndarray) -> tuple[Examples, Examples]:
+        return coded(split(numbers, source(numbers)))
+
+    clients = split(mine, held.clients)
     shape = _common_shape(clients, [held.names[i] for i in mine], world)
     labels = held.labels or _common_labels(clients, world)
     _check_labels(labels)
     as_given = list(range(len(labels))) if held.labels else labels
-    train = _joined([(c.x_train, c.y_train) for c in clients], shape, as_given)
-    test = _joined([(c.x_test, c.y_test) for c in clients], shape, as_given)
+    train, test = coded(clients)
 
     def everyones(rows: list[Any], width: int, dtype: Any) -> np.ndarray:
         return world.allgather_rows(np.array(rows, dtype).reshape(-1, width), held.owners)
@@ -154,12 +209,14 @@ def federate(held: Holdings, config: DataConfig, seed: int, world: World) -> Fed
     return Federation(
         names=held.names,
         owners=held.owners,
+        movable=np.full(len(held.names), not fixed) & held.movable,
         mine=mine,
         train=train,
         test=test,
         label_counts=label_counts,
         sizes=label_counts.sum(1),
         test_sizes=test_sizes,
+        example_bytes=max(world.allgather(train.x[:1].nbytes)) + 16,  # with its label and client
         digests=[row.tobytes().hex() for row in digests],
         encoding=Encoding(
             config.source,
@@ -173,6 +230,8 @@ def federate(held: Holdings, config: DataConfig, seed: int, world: World) -> Fed
         true_groups=held.true_groups,
         notes=notes,
         tested=held.tested if config.evaluate == "test" else [],
+        read=None if fixed or world.size == 1 else read,
+        read_seconds=source.seconds,
     )
 
 
@@ -222,7 +281,7 @@ def _joined(
         return Examples(np.zeros((0, *shape), np.float32), np.zeros(0, np.int64), starts)
     values, inverse = np.unique(np.concatenate([y for _, y in parts]), return_inverse=True)
     number = {label: i for i, label in enumerate(labels)}
-    numbers = np.array([number[value] for value in values.tolist()], np.int64)
+    numbers = np.array([number.get(value, -1) for value in values.tolist()], np.int64)
     return Examples(np.concatenate([x for x, _ in parts]), numbers[inverse], starts)
 
 

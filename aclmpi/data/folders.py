@@ -8,15 +8,23 @@ import numpy as np
 
 from aclmpi.data.federation import check_client_count
 from aclmpi.data.names import natural_order
+from aclmpi.distributed.placement import place
+from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
-from aclmpi.parallel.placement import place
-from aclmpi.parallel.world import World
 
 
 class Entry(NamedTuple):
     name: str
     path: Path
     size: int
+
+
+class Listing(NamedTuple):
+    names: list[str]
+    owners: np.ndarray
+    movable: np.ndarray  # whether every rank sees each client
+    mine: np.ndarray
+    paths: dict[int, Path]  # of the clients that this rank sees
 
 
 def visible(folder: Path) -> list[Path]:
@@ -40,8 +48,8 @@ def file_size(path: Path) -> int:
 
 def share_out(
     folder: Path, scan: Callable[[Path], list[Entry]], expected: str, world: World
-) -> tuple[list[str], np.ndarray, list[Entry]]:
-    """Collective: the clients' names, their ranks, and this rank's entries. Opens no file."""
+) -> Listing:
+    """Collective: the clients, and a rank for each among those that see it. Opens no file."""
     with world.agreement():
         here: dict[str, Entry] = {}
         for entry in scan(folder):
@@ -66,4 +74,6 @@ def share_out(
             )
     sizes = [seen[ranks[0]][name] for name, ranks in zip(names, allowed, strict=True)]
     owners = place(sizes, world.size, allowed)
-    return names, owners, [here[names[i]] for i in np.flatnonzero(owners == world.rank)]
+    movable = np.array([len(ranks) == world.size for ranks in allowed])
+    paths = {number: here[name].path for number, name in enumerate(names) if name in here}
+    return Listing(names, owners, movable, np.flatnonzero(owners == world.rank), paths)

@@ -14,11 +14,11 @@ from PIL import Image, ImageOps
 
 from aclmpi.config import DataConfig
 from aclmpi.data.encoding import Encoding, NewData
-from aclmpi.data.federation import Client, Holdings, Tested, held_out
+from aclmpi.data.federation import Client, Holdings, Reader, Tested, held_out
 from aclmpi.data.folders import Entry, share_out, visible
 from aclmpi.data.names import natural_order, value_key
+from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
-from aclmpi.parallel.world import World
 from aclmpi.seeding import stream
 
 SUFFIXES = (
@@ -45,34 +45,36 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
     def scan(root: Path) -> list[Entry]:
         return [Entry(p.name, p, len(list(_files(p)))) for p in visible(root) if p.is_dir()]
 
-    names, owners, entries = share_out(config.path, scan, "client/class/file folders", world)
+    found = share_out(config.path, scan, "client/class/file folders", world)
     with world.agreement():
-        listed = [_classified(entry.path) for entry in entries]
+        listed = [_classified(found.paths[number]) for number in found.mine]
         _check_room(sum(len(files) for files, _ in listed), config.image_size)
-        images = [_decoded(files, config.image_size) for files, _ in listed]
     spellings = sorted(set().union(*world.allgather({c for _, own in listed for c in own})))
     by_key = {value_key(name, config.match_case): name for name in reversed(spellings)}
     keys = sorted(by_key, key=natural_order)
     numbers = {name: keys.index(value_key(name, config.match_case)) for name in spellings}
 
-    clients = []
-    tested: list[Tested] = []
-    mine = np.flatnonzero(owners == world.rank)
-    for number, x, (files, classes) in zip(mine, images, listed, strict=True):
-        y = np.array([numbers[name] for name in classes])
-        rng = stream(
-            seed, "test split", zlib.crc32(value_key(names[number]).encode(errors="replace"))
-        )
-        test = held_out(y, config.test_share, rng)
-        clients.append(Client(x[~test], y[~test], x[test], y[test]))
-        tested += [
-            (int(number), str(files[i].relative_to(config.path)), None)
-            for i in np.flatnonzero(test)
-        ]
-    notes = []
-    others = [
-        str(f.relative_to(config.path)) for e in entries for f in _files(e.path) if not _is_image(f)
+    def split(number: int, classes: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        y = np.array([numbers.get(name, -1) for name in classes])
+        key = zlib.crc32(value_key(found.names[number]).encode(errors="replace"))
+        return y, held_out(y, config.test_share, stream(seed, "test split", key))
+
+    def client(number: int) -> Client:
+        files, classes = _classified(found.paths[number])
+        x, (y, test) = _decoded(files, config.image_size), split(number, classes)
+        return Client(x[~test], y[~test], x[test], y[test])
+
+    read = Reader(lambda wanted: [client(number) for number in wanted])
+    with world.agreement():
+        clients = read(found.mine)
+    tested: list[Tested] = [
+        (int(number), str(files[i].relative_to(config.path)), None)
+        for number, (files, classes) in zip(found.mine, listed, strict=True)
+        for i in np.flatnonzero(split(number, classes)[1])
     ]
+    notes = []
+    own = (file for number in found.mine for file in _files(found.paths[number]))
+    others = [str(file.relative_to(config.path)) for file in own if not _is_image(file)]
     if skipped := sorted(name for part in world.allgather(others) for name in part):
         notes.append(f"Skipped, as not images: {listing(skipped, 3)}.")
     if merged := [name for name in spellings if name not in by_key.values()]:
@@ -80,7 +82,9 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
             f"Letter case is ignored in the classes {listing(merged)} (see data.match_case)."
         )
     labels = [by_key[key] for key in keys]
-    return Holdings(names, owners, clients, labels, notes=notes, tested=tested)
+    return Holdings(
+        found.names, found.owners, clients, read, found.movable, labels, notes=notes, tested=tested
+    )
 
 
 def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool) -> NewData:

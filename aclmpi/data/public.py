@@ -8,13 +8,13 @@ import numpy as np
 from aclmpi.config import DataConfig
 from aclmpi.data.arrays import read_new
 from aclmpi.data.catalogue import locate
-from aclmpi.data.federation import Client, Holdings, check_client_count
+from aclmpi.data.federation import Client, Holdings, Reader, check_client_count
 from aclmpi.data.formats import ImageFile
 from aclmpi.data.shifts import group_count, shifted
 from aclmpi.data.splits import blocks, deal
+from aclmpi.distributed.placement import place
+from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
-from aclmpi.parallel.placement import place
-from aclmpi.parallel.world import World
 
 __all__ = ["load", "read_new"]
 
@@ -64,19 +64,21 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
             test = _pool(found.test, found.classes, config.source)
         hands = deal(config, train.labels, test.labels, found.classes, seed)
         owners = place([len(hand) for hand in hands.train], world.size)
-        mine = np.flatnonzero(owners == world.rank)
-
         groups = blocks(
             config.clients, 1 if config.shift.kind == "none" else group_count(config.shift)
         )
-        clients = []
-        trains = train.take([hands.train[i] for i in mine])
-        tests = test.take([hands.test[i] for i in mine])
-        for i, own_train, own_test in zip(mine, trains, tests, strict=True):
-            view = partial(
-                shifted, shift=config.shift, group=groups[i], classes=found.classes, seed=seed
-            )
-            clients.append(Client(*view(*own_train), *view(*own_test)))
+
+        def dealt(numbers: np.ndarray) -> list[Client]:
+            trains = train.take([hands.train[i] for i in numbers])
+            tests = test.take([hands.test[i] for i in numbers])
+            view = partial(shifted, shift=config.shift, classes=found.classes, seed=seed)
+            return [
+                Client(*view(*own_train, group=group), *view(*own_test, group=group))
+                for group, own_train, own_test in zip(groups[numbers], trains, tests, strict=True)
+            ]
+
+        read = Reader(dealt)
+        clients = read(np.flatnonzero(owners == world.rank))
 
     true_groups = None
     if config.shift.kind != "none" or hands.groups is not None:
@@ -84,4 +86,4 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
         true_groups = np.unique(both, return_inverse=True)[1]
     names = [str(i) for i in range(config.clients)]
     labels = list(range(found.classes))
-    return Holdings(names, owners, clients, labels, true_groups, validation=validation)
+    return Holdings(names, owners, clients, read, True, labels, true_groups, validation=validation)

@@ -10,9 +10,9 @@ from functools import cached_property
 import numpy as np
 
 from aclmpi.data.names import tidy
-from aclmpi.parallel.world import World
+from aclmpi.distributed.world import World
+from aclmpi.models.text import FIRST_WORD, PADDING, UNKNOWN
 
-PADDING, UNKNOWN, FIRST_WORD = range(3)
 MAX_WORDS = 10_000
 MAX_LENGTH = 256
 MIN_USES = 2

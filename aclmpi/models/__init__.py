@@ -7,11 +7,10 @@ import torch
 from torch import nn
 
 from aclmpi.config import ModelConfig
-from aclmpi.data.vocabulary import Vocabulary
 from aclmpi.errors import InputError
 from aclmpi.models.networks import Shape, cnn, mlp, resnet18
 from aclmpi.models.outside import checked, own_model, torchvision_model
-from aclmpi.models.text import Lstm, bag_mlp
+from aclmpi.models.text import Lstm, Tokens, bag_mlp
 from aclmpi.seeding import torch_seed
 
 _two = partial(cnn, pooled=(True, True))
@@ -43,7 +42,7 @@ def build_model(
     classes: int,
     seed: int = 0,
     fetch: bool = True,
-    text: Vocabulary | None = None,
+    text: Tokens | None = None,
 ) -> nn.Module:
     """The same initial weights on every rank. `fetch=False` leaves pretrained weights out."""
     with torch.random.fork_rng([]):

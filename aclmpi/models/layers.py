@@ -37,10 +37,10 @@ def representation(model: nn.Module, x: Tensor, layer: str | None = None) -> Ten
     return seen[-1].reshape(len(x), -1)
 
 
-def head_places(model: nn.Module) -> tuple[list[int], list[int]]:
-    """Among the trainable parameters, the places of the last layer's, and those of the rest."""
+def head_places(model: nn.Module) -> list[int]:
+    """Among the trainable parameters, the places of the last layer's."""
     layers = [name.rpartition(".")[0] for name, p in model.named_parameters() if p.requires_grad]
     head = [place for place, layer in enumerate(layers) if layer == layers[-1]]
     if len(head) == len(layers):
         raise InputError("fedrep needs a body below the model's last layer. Add a hidden layer.")
-    return head, [place for place in range(len(layers)) if place not in head]
+    return head

@@ -6,14 +6,14 @@ import time
 import numpy as np
 from task import load
 
-from aclmpi.algorithms import IN_ROUNDS
-from aclmpi.algorithms.plan import by_size
+from aclmpi.methods import IN_ROUNDS
+from aclmpi.planning.plan import by_size
 from aclmpi.config import load_config
-from aclmpi.console import Console
-from aclmpi.parallel.world import World
-from aclmpi.preparation import prepared
-from aclmpi.training.rounds import play_round
-from aclmpi.training.wave import Job
+from aclmpi.app.console import Console
+from aclmpi.distributed.world import World
+from aclmpi.app.preparation import prepared
+from aclmpi.engine.rounds import play_round
+from aclmpi.engine.stepwise import Job
 
 if __name__ == "__main__":
     task, world, ends = load(sys.argv[1]), World(), []

@@ -11,14 +11,14 @@ from aclmpi.config import DataConfig
 from aclmpi.data import arrays
 from aclmpi.data.catalogue import data_home
 from aclmpi.data.encoding import Encoding, NewData
-from aclmpi.data.federation import Client, Holdings, check_client_count, held_out
+from aclmpi.data.federation import Client, Holdings, Reader, check_client_count, held_out
 from aclmpi.data.folders import visible
 from aclmpi.data.leaf.files import CLASSES, count_examples, kind_of, read_users
 from aclmpi.data.names import natural_order
 from aclmpi.data.vocabulary import learn_vocabulary
+from aclmpi.distributed.placement import place
+from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
-from aclmpi.parallel.placement import place
-from aclmpi.parallel.world import World
 from aclmpi.seeding import stream
 
 TWEET_TOKENS = 25
@@ -43,22 +43,14 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
     drawn = world.on_root(lambda: _draw(config, seed))
     names = list(drawn.train)
     owners = place([listed.size for listed in drawn.train.values()], world.size)
-    mine = [name for name, owner in zip(names, owners, strict=True) if owner == world.rank]
+    files = {entry.path for index in (drawn.train, drawn.test or {}) for entry in index.values()}
+    movable = all(world.allgather(all(path.exists() for path in files)))
+    raw = Reader(lambda numbers: _clients([names[i] for i in numbers], drawn, config, seed))
     with world.agreement():
-        train = _read(drawn.train, mine, config.source)
-        test = _read(drawn.test or {}, mine, config.source)
-    clients = []
-    for name in mine:
-        x, y = train[name]
-        if drawn.test is None:
-            rng = stream(seed, "test split", zlib.crc32(name.encode(errors="replace")))
-            held = held_out(y, config.test_share, rng)
-            clients.append(Client(x[~held], y[~held], x[held], y[held]))
-        else:
-            clients.append(Client(x, y, *test.get(name, (x[:0], y[:0]))))
+        clients = raw(np.flatnonzero(owners == world.rank))
     labels, notes = list(range(CLASSES[config.source])), [drawn.note]
     if config.source == "femnist":
-        return Holdings(names, owners, clients, labels, notes=notes)
+        return Holdings(names, owners, clients, raw, movable, labels, notes=notes)
 
     texts = (text for client in clients for text in client.x_train)
     words = learn_vocabulary(texts, config.tokens or TWEET_TOKENS, world)
@@ -67,12 +59,43 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
             "No word occurs twice in the clients' training tweets, so nothing can be learnt from "
             "them. Raise data.clients or data.min_size."
         )
-    clients = [
-        c._replace(x_train=words.encoded(c.x_train), x_test=words.encoded(c.x_test))
-        for c in clients
-    ]
-    reader = {"text": asdict(words)}
-    return Holdings(names, owners, clients, labels, scaled=True, reader=reader, notes=notes)
+
+    def encoded(users: list[Client]) -> list[Client]:
+        return [
+            c._replace(x_train=words.encoded(c.x_train), x_test=words.encoded(c.x_test))
+            for c in users
+        ]
+
+    read, reader = (
+        Reader(lambda numbers: encoded(raw(numbers)), raw.seconds),
+        {"text": asdict(words)},
+    )
+    return Holdings(
+        names,
+        owners,
+        encoded(clients),
+        read,
+        movable,
+        labels,
+        scaled=True,
+        reader=reader,
+        notes=notes,
+    )
+
+
+def _clients(users: list[str], drawn: Draw, config: DataConfig, seed: int) -> list[Client]:
+    train = _read(drawn.train, users, config.source)
+    test = _read(drawn.test or {}, users, config.source)
+    clients = []
+    for name in users:
+        x, y = train[name]
+        if drawn.test is None:
+            rng = stream(seed, "test split", zlib.crc32(name.encode(errors="replace")))
+            held = held_out(y, config.test_share, rng)
+            clients.append(Client(x[~held], y[~held], x[held], y[held]))
+        else:
+            clients.append(Client(x, y, *test.get(name, (x[:0], y[:0]))))
+    return clients
 
 
 def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool) -> NewData:

@@ -15,8 +15,8 @@ from aclmpi.config import DataConfig
 from aclmpi.data.names import column_key
 from aclmpi.data.table.cells import DATE, matching, usual_spellings
 from aclmpi.data.table.features import Feature, Table
+from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
-from aclmpi.parallel.world import World
 
 MAX_CATEGORIES = 100
 FEW_VALUES = 10

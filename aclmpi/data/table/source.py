@@ -2,15 +2,17 @@
 
 import dataclasses
 import re
+import time
 import zlib
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from aclmpi.config import DataConfig
-from aclmpi.data.federation import Client, Holdings, Tested, check_client_count, held_out
+from aclmpi.data.federation import Client, Holdings, Reader, Tested, check_client_count, held_out
 from aclmpi.data.folders import Entry, file_size, share_out, visible
 from aclmpi.data.names import column_key, natural_order, value_key
 from aclmpi.data.table.cells import Words, usual_spellings, words
@@ -18,11 +20,11 @@ from aclmpi.data.table.features import Table
 from aclmpi.data.table.profiling import Part, choose_features, spelling_notes
 from aclmpi.data.table.sheets import Sheet, read_sheet, table_stem
 from aclmpi.data.vocabulary import Vocabulary, learn_vocabulary
+from aclmpi.distributed.placement import place
+from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
-from aclmpi.parallel.placement import place
-from aclmpi.parallel.world import World
-from aclmpi.results.files import checksum
 from aclmpi.seeding import stream
+from aclmpi.storage.files import checksum
 
 MAX_VALUES = 2**30
 TRAIN_WORDS = ("train", "training", "false", "no", "0")
@@ -32,22 +34,37 @@ TEST_WORDS = ("test", "testing", "true", "yes", "1")
 Share = tuple[Table, np.ndarray, np.ndarray]
 
 
+class Layout(NamedTuple):
+    names: list[str]
+    owners: np.ndarray
+    movable: np.ndarray | bool
+    shares: Callable[[np.ndarray], list[Share]]  # the rows of the clients with some numbers
+    notes: list[str]
+
+
 def load(config: DataConfig, seed: int, world: World) -> Holdings:
     assert config.path and config.label
     in_folder = any(world.allgather(config.path.is_dir()))
-    names, owners, shares, notes = (_from_folder if in_folder else _from_file)(config, world)
+    names, owners, movable, rows_of, notes = (_from_folder if in_folder else _from_file)(
+        config, world
+    )
+    began = time.perf_counter()
+    with world.agreement():
+        shares = rows_of(np.flatnonzero(owners == world.rank))
+    seconds = time.perf_counter() - began
     sheets = [table.sheet for table, *_ in shares]
     notes = sorted(set().union(*world.allgather({n for s in sheets for n in s.notes}))) + notes
     notes = notes[:10] + [f"{len(notes) - 10} more such notes are not shown."] * (len(notes) > 10)
 
     label = column_key(config.label)
     label_keys, labels = _labels(shares, label, config, world, notes)
+
+    def split(share: Share) -> Part:
+        y = share[0].words(label).numbered(label_keys)[share[1]]
+        return Part(*share, ~_test_rows(share, y, names, config, seed))
+
     with world.agreement():
-        targets = [table.words(label).numbered(label_keys) for table, *_ in shares]
-        parts = [
-            Part(*share, ~_test_rows(share, y[share[1]], names, config, seed))
-            for share, y in zip(shares, targets, strict=True)
-        ]
+        parts = [split(share) for share in shares]
     features, found = choose_features(parts, _feature_columns(sheets, config, world), config, world)
     notes += found
     text = _vocabulary(parts, config, world, notes) if config.text else None
@@ -58,22 +75,30 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
             "Use more ranks, or list columns with many categories in data.ignore."
         )
 
-    clients = []
     tested: list[Tested] = []
     unseen: set[str] = set()
-    for part, y in zip(parts, targets, strict=True):
-        order = np.lexsort((~part.training, part.clients))
+
+    def encoded(part: Part) -> list[Client]:
+        order, clients = np.lexsort((~part.training, part.clients)), []
         rows, training = part.rows[order], part.training[order]
         x, strangers = part.table.encoded(features, rows, text)
+        y, sheet = part.table.words(label).numbered(label_keys)[rows], part.table.sheet
         unseen.update(strangers)
         numbers, starts, sizes = np.unique(
             part.clients[order], return_index=True, return_counts=True
         )
         for number, start, end in zip(numbers, starts, starts + sizes, strict=True):
             cut = start + training[start:end].sum()
-            clients.append(Client(x[start:cut], y[rows[start:cut]], x[cut:end], y[rows[cut:end]]))
-            sheet = part.table.sheet
+            clients.append(Client(x[start:cut], y[start:cut], x[cut:end], y[cut:end]))
             tested.append((int(number), sheet.path.name, sheet.lines[rows[cut:end]]))
+        return clients
+
+    began = time.perf_counter()
+    clients = [client for part in parts for client in encoded(part)]
+    read = Reader(
+        lambda numbers: [client for share in rows_of(numbers) for client in encoded(split(share))],
+        seconds + time.perf_counter() - began,
+    )
     if columns := sorted(set().union(*world.allgather(unseen))):
         notes.append(
             f"In {listing(columns)}, test values that training did not see count as no category."
@@ -81,7 +106,16 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
     reader = {"features": [dataclasses.asdict(f) for f in features], "label_keys": label_keys}
     reader |= {"text": dataclasses.asdict(text)} if text else {}
     return Holdings(
-        names, owners, clients, labels, scaled=True, reader=reader, notes=notes, tested=tested
+        names,
+        owners,
+        clients,
+        read,
+        movable,
+        labels,
+        scaled=True,
+        reader=reader,
+        notes=notes,
+        tested=list(tested),
     )
 
 
@@ -131,9 +165,7 @@ def _table(path: Path, config: DataConfig) -> Table:
     return Table(sheet, config)
 
 
-def _from_file(
-    config: DataConfig, world: World
-) -> tuple[list[str], np.ndarray, list[Share], list[str]]:
+def _from_file(config: DataConfig, world: World) -> Layout:
     assert config.path
     with world.agreement():
         table = _table(config.path, config)
@@ -150,14 +182,16 @@ def _from_file(
     check_client_count(len(keys))
     clients = column.numbered(keys)
     owners = place(np.bincount(clients), world.size)
-    rows = np.flatnonzero(owners[clients] == world.rank)
     names = [spellings[key][0] for key in keys]
-    return names, owners, [(table, rows, clients[rows])], spelling_notes(config.client, spellings)
+
+    def shares(numbers: np.ndarray) -> list[Share]:
+        rows = np.flatnonzero(np.isin(clients, numbers))
+        return [(table, rows, clients[rows])]
+
+    return Layout(names, owners, True, shares, spelling_notes(config.client, spellings))
 
 
-def _from_folder(
-    config: DataConfig, world: World
-) -> tuple[list[str], np.ndarray, list[Share], list[str]]:
+def _from_folder(config: DataConfig, world: World) -> Layout:
     assert config.path
     if config.client:
         raise InputError(
@@ -168,14 +202,13 @@ def _from_folder(
     def scan(folder: Path) -> list[Entry]:
         return [Entry(stem, p, file_size(p)) for p in visible(folder) if (stem := table_stem(p))]
 
-    names, owners, entries = share_out(config.path, scan, "CSV, Parquet or Excel files", world)
-    shares = []
-    with world.agreement():
-        for number, entry in zip(np.flatnonzero(owners == world.rank), entries, strict=True):
-            table = _table(entry.path, config)
-            rows = np.arange(len(table.sheet.lines))
-            shares.append((table, rows, np.full(len(rows), number)))
-    return names, owners, shares, []
+    def share(number: int) -> Share:
+        table = _table(found.paths[number], config)
+        rows = np.arange(len(table.sheet.lines))
+        return table, rows, np.full(len(rows), number)
+
+    found = share_out(config.path, scan, "CSV, Parquet or Excel files", world)
+    return Layout(found.names, found.owners, found.movable, lambda n: list(map(share, n)), [])
 
 
 def _feature_columns(sheets: list[Sheet], config: DataConfig, world: World) -> dict[str, str]:

@@ -1,0 +1,142 @@
+"""What a person sees while a job runs: notes, a progress bar and the closing table."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rich.console
+from rich import box, progress
+from rich.table import Table
+
+LOG_SECONDS = 30.0
+MAX_LISTED_GROUPS = 12
+
+
+def printable(text: str) -> str:
+    """Names come from data files, and must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def _watched() -> bool:
+    """Whether output ends at a terminal. MPICH's mpirun puts a pipe in between."""
+    process = os.getppid()
+    try:
+        while (name := Path(f"/proc/{process}/comm").read_text()).startswith("hydra"):
+            process = int(Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[1])
+        if name.startswith(("mpirun", "mpiexec")):
+            return os.readlink(f"/proc/{process}/fd/1").startswith(("/dev/pts/", "/dev/tty"))
+    except OSError:
+        pass
+    return sys.stdout.isatty()
+
+
+class Console:
+    """Silent unless `active`, which is so on rank 0 of a command."""
+
+    def __init__(self, active: bool) -> None:
+        self.live = active and _watched()
+        self.out = rich.console.Console(
+            quiet=not active,
+            force_terminal=self.live,
+            width=None if self.live else 100,
+            markup=False,
+            emoji=False,
+            highlight=False,
+        )
+
+    def say(self, text: str) -> None:
+        self.out.print(printable(text), soft_wrap=True)
+
+    @contextmanager
+    def progress(self, labels: dict[str, str]) -> Iterator[Callable[[str, float], None]]:
+        """Yields a function that takes a key of `labels` and the share of it that is done.
+
+        A log gets a line now and then instead of bars, and one for each that ends.
+        """
+        if self.live:
+            columns = (
+                progress.TextColumn("{task.description:<26}"),
+                progress.BarColumn(),
+                progress.TaskProgressColumn(),
+                progress.TimeRemainingColumn(elapsed_when_finished=True),
+            )
+            with progress.Progress(*columns, console=self.out, auto_refresh=False) as bars:
+                tasks = {key: bars.add_task(label, total=1) for key, label in labels.items()}
+                yield lambda key, done: bars.update(tasks[key], completed=done, refresh=True)
+            return
+        began = logged = time.monotonic()
+
+        def log(key: str, done: float) -> None:
+            nonlocal logged
+            if done == 1 or time.monotonic() - logged > LOG_SECONDS:
+                logged, bar = time.monotonic(), "#" * int(20 * done)
+                self.say(
+                    f"{labels[key]:<26} [{bar:<20}] {int(100 * done):3}% {logged - began:5.1f} s"
+                )
+
+        yield log
+
+    def table(self, headers: list[str], rows: list[list[str]]) -> None:
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        for column, header in enumerate(headers):
+            numeric = all(row[column][:1] in "+-0123456789" for row in rows) and header != "groups"
+            table.add_column(header, justify="right" if numeric else "left", overflow="fold")
+        for row in rows:
+            table.add_row(*map(printable, row))
+        with self.out.capture() as captured:
+            self.out.print(table)
+        print_lines = "\n".join(line.rstrip() for line in captured.get().splitlines())
+        if not self.out.quiet:
+            print(f"\n{print_lines}\n", flush=True)
+
+    def closing_table(self, results: dict[str, Any]) -> None:
+        methods, rows = results["methods"], []
+        alone = methods.get("local", {}).get("per_client")
+        for name, method in methods.items():
+            row = {"method": name, "models": str(method["models"])}
+            if "accuracy" in method:
+                scores = np.array(method["per_client"], float)
+                row |= {
+                    "accuracy": f"{method['accuracy']:.1%}",
+                    "worst": f"{np.nanmin(scores):.1%}",
+                }
+                if alone:
+                    gained = (scores > np.array(alone, float)).sum()
+                    row["beat local"] = (
+                        "" if name == "local" else f"{gained}/{np.isfinite(scores).sum()}"
+                    )
+            rows.append(row | {"groups": _groups(method["groups"], results["clients"])})
+        self.table(list(rows[0]), [list(row.values()) for row in rows])
+
+
+def _groups(groups: list[int], names: list[str]) -> str:
+    count = max(groups) + 1
+    if count == 1:
+        return "all together"
+    if count == len(names):
+        return "each its own"
+    members: list[list[str]] = [[] for _ in range(count)]
+    for name, group in zip(names, groups, strict=True):
+        members[group].append(name)
+    listed = " ".join("{" + ", ".join(_runs(group)) + "}" for group in members)
+    if len(listed) <= 200:
+        return listed
+    sizes = sorted(map(len, members), reverse=True)
+    more = ", ..." if count > MAX_LISTED_GROUPS else ""
+    return f"of {', '.join(map(str, sizes[:MAX_LISTED_GROUPS]))}{more} clients"
+
+
+def _runs(names: list[str]) -> list[str]:
+    """Consecutive numbers as ranges: 0, 1, 2, 5 is 0-2, 5."""
+    runs: list[list[str]] = []
+    for name in names:
+        if runs and runs[-1][-1].isdecimal() and name == str(int(runs[-1][-1]) + 1):
+            runs[-1].append(name)
+        else:
+            runs.append([name])
+    return [run[0] if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]

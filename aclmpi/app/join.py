@@ -1,0 +1,106 @@
+"""Placing a new client in a finished run, from its summary alone."""
+
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+from aclmpi.app.predict import Models
+from aclmpi.data import read_new
+from aclmpi.data.names import value_key
+from aclmpi.errors import InputError, listing
+from aclmpi.methods.registry import joinable
+from aclmpi.planning import divergences
+from aclmpi.planning.features import describe, pretrained_network
+from aclmpi.planning.summaries import FourierMap, Summaries, sum_by, summarise
+from aclmpi.storage.files import writing
+from aclmpi.storage.stored import StoredRun
+
+
+def join(run: StoredRun, path: Path, client: str) -> dict[str, Any]:
+    """Adds one file under joined/, and changes no other."""
+    models, client = Models(run), client.strip()
+    methods = [method for method in joinable() if method in run.methods]
+    if not methods:
+        raise InputError(
+            f"{run.path} has no shared model to join. Train one of {listing(joinable())}."
+        )
+    _check_name(models, client)
+    newcomer = _Newcomer(models, path, client)
+    record: dict[str, Any] = {"client": client, "label_counts": newcomer.counts.tolist()}
+    distances = {method: newcomer.distances(method) for method in methods}
+    record["models"] = {method: int(row.argmin()) for method, row in distances.items()}
+    record["divergences"] = {method: row.tolist() for method, row in distances.items()}
+    with writing(run.path / "joined"):
+        (run.path / "joined").mkdir(exist_ok=True)
+        with FileLock(run.path / "joined" / ".lock"):
+            _check_name(Models(run), client)
+            run.write(run.joined_name(client), record)
+    return record | {"notes": newcomer.notes}
+
+
+def _check_name(models: Models, client: str) -> None:
+    if not client:
+        raise InputError("The new client needs a name. Give one with --client.")
+    if known := models.find(client):
+        fix = f", or delete {models.run.path / models.run.joined_name(known)}" * (
+            known in models.joined
+        )
+        raise InputError(f"'{known}' is already a client of this run. Choose another name{fix}.")
+
+
+class _Newcomer:
+    def __init__(self, models: Models, path: Path, client: str) -> None:
+        self.models, self.run = models, models.run
+        data = read_new(path, self.run.config.data, models.encoding, labelled=True)
+        assert data.y is not None
+        self.x, self.y, self.notes = data.x, data.y, list(data.notes)
+        if data.clients is not None and len(names := set(map(value_key, data.clients))) > 1:
+            if value_key(client) not in names:
+                raise InputError(
+                    f"{path} has rows of {listing(sorted(names))}, and none of '{client}'. "
+                    "Name one of those, or give that client's rows alone."
+                )
+            own = np.array([value_key(name) == value_key(client) for name in data.clients])
+            self.x, self.y = self.x[own], self.y[own]
+            self.notes.append(f"Only the {own.sum():,} rows of '{client}' are used.")
+        self.counts = np.bincount(self.y, minlength=len(models.encoding.labels))
+
+    def distances(self, method: str) -> np.ndarray:
+        """The divergence to each group, taken as one client."""
+        groups, name = (
+            np.array(self.run.methods[method]["groups"]),
+            self.run.plans[method].get("divergence"),
+        )
+        if not groups.any():
+            return np.zeros(1)
+        if name == "label-js":
+            pooled = sum_by(groups, self.run.label_counts, groups.max() + 1)
+            return divergences.label_js(self.counts[None], pooled)[0]
+        stored = self.run.arrays("plan.npz", f"{method}/profiles/")
+        variances, profiles = stored.pop("variances"), Summaries(**stored)
+        if name == "conditional":
+            row = divergences.conditional(self.summary, profiles, variances)[0]
+            if not np.isnan(row).all():
+                # A group with none of the client's classes has no model for them.
+                return np.nan_to_num(row, nan=np.nanmax(row) + 1)
+        return divergences.joint(self.summary, profiles)[0]
+
+    @cached_property
+    def summary(self) -> Summaries:
+        kind, network = self.run.config.plan.features, None
+        if kind == "learned":
+            state = self.run.arrays("plan.npz", "warm-up/")
+            network = self.models.network({name: torch.from_numpy(v) for name, v in state.items()})
+        elif kind == "pretrained":
+            network = pretrained_network(self.models.encoding)
+        mapping = FourierMap(**self.run.arrays("plan.npz", "features/"))
+        inputs = partial(self.models.inputs, self.x)
+        blocks = torch.arange(len(self.x)).split(1024)
+        features = np.concatenate(
+            [mapping(describe(network, inputs, b, self.models.encoding)) for b in blocks]
+        )
+        return summarise(features, self.y, np.zeros_like(self.y), (1, len(self.counts)))

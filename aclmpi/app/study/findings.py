@@ -1,0 +1,92 @@
+"""What a study's finished runs show: each row's scores, and a verdict on each claim."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from aclmpi.app.study.definition import Arm, Claim, Experiment
+from aclmpi.config import Config
+from aclmpi.config.defaults import suited
+from aclmpi.data.encoding import Encoding
+from aclmpi.storage.folder import RunFolder, config_changes
+from aclmpi.storage.stored import StoredRun
+from aclmpi.tasks.scores import mean_gain
+
+
+class Row(NamedTuple):
+    method: str
+    runs: dict[int, StoredRun]  # by seed
+
+    def values(self, key: str) -> list[float]:
+        return [run.methods[self.method][key] for run in self.runs.values()]
+
+    def hits(self, seed: int) -> np.ndarray:
+        return self.runs[seed].arrays("scores.npz")[self.method]
+
+
+class Verdict(NamedTuple):
+    """A lead in points, and the half-width of its 95% interval."""
+
+    lead: float
+    margin: float
+    word: str
+
+
+def other_settings(folder: RunFolder, config: Config) -> list[str]:
+    """How the run in `folder`, if there is one, differs from a run of `config`."""
+    if not folder.has("run.json"):
+        return []
+    record = folder.read("run.json")
+    shape, examples = Encoding(**record["encoding"]).input_shape, np.sum(record["label_counts"])
+    return config_changes(record, suited(config, shape, int(examples)))
+
+
+def rows_of(experiment: Experiment, out: Path) -> dict[str, Row]:
+    rows: dict[str, Row] = {}
+    for arm in experiment.arms:
+        runs = _finished(arm, out)
+        rows |= {name: Row(method, runs) for method, name in arm.rows.items()}
+    return rows
+
+
+def _finished(arm: Arm, out: Path) -> dict[int, StoredRun]:
+    runs = {}
+    for results in (out / arm.folder).glob("seed-*/results.json"):
+        run = StoredRun(results.parent)
+        if not other_settings(run, arm.config.model_copy(update={"seed": run.config.seed})):
+            runs[run.config.seed] = run
+    return dict(sorted(runs.items()))
+
+
+def paired_seeds(ours: Row, theirs: Row) -> list[int]:
+    """The seeds at which both ran, on the same examples."""
+    both = [seed for seed in ours.runs if seed in theirs.runs]
+    return [s for s in both if ours.runs[s].record["digests"] == theirs.runs[s].record["digests"]]
+
+
+def judge(claim: Claim, rows: dict[str, Row]) -> Verdict | None:
+    ours, theirs = rows[claim.method], rows[claim.against]
+    gains = [
+        mean_gain(ours.hits(s), theirs.hits(s), np.array(ours.runs[s].record["test_sizes"]))
+        for s in paired_seeds(ours, theirs)
+    ]
+    leads, margins = 100 * np.array(gains).reshape(-1, 2).T
+    return verdict(leads, margins, claim.within) if gains else None
+
+
+def verdict(leads: np.ndarray, margins: np.ndarray, within: float) -> Verdict:
+    """From each seed's lead, and its margin over test examples.
+
+    The margin is Student's over the seeds, but no less than the test examples' alone: a few
+    seeds can agree by chance, and one has no spread.
+    """
+    count, lead = len(leads), float(leads.mean())
+    margin = float(np.linalg.norm(margins)) / count
+    if count > 1:
+        margin = max(margin, stats.t.ppf(0.975, count - 1) * leads.std(ddof=1) / math.sqrt(count))
+    if abs(lead + within) <= margin:
+        return Verdict(lead, margin, "within noise")
+    return Verdict(lead, margin, "holds" if lead + within > 0 else "fails")

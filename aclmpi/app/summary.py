@@ -1,0 +1,95 @@
+"""results.json, and its parts."""
+
+import contextlib
+import platform
+import re
+import shutil
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from aclmpi.app.preparation import Setup
+from aclmpi.distributed.reducer import Reducer
+from aclmpi.storage.folder import RunFolder
+from aclmpi.storage.stored import StoredRun
+from aclmpi.version import VERSION
+
+
+def grouping(groups: np.ndarray) -> dict[str, Any]:
+    return {"groups": groups.tolist(), "models": int(groups.max()) + 1}
+
+
+def curves(
+    losses: np.ndarray, steps: int, marks: list[int], scores: np.ndarray
+) -> dict[str, list[tuple[int, float]]]:
+    """(step, value) pairs. `losses` has the sum over each of some equal runs of steps."""
+    ends = -(-np.arange(len(losses) + 1) * steps // len(losses))
+    return {
+        "loss": list(
+            zip(ends[1:].tolist(), (losses / np.diff(ends)).round(5).tolist(), strict=True)
+        ),
+        "accuracy": list(zip(marks, scores.round(5).tolist(), strict=True)),
+    }
+
+
+def processor() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
+            return found[1].strip()
+    return platform.machine()
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds:.{int(seconds < 10)}f} s"
+
+
+def finish(
+    setup: Setup,
+    folder: RunFolder,
+    methods: dict[str, Any],
+    seconds: dict[str, float],
+    more: dict[str, Any],
+) -> dict[str, Any]:
+    """On rank 0: write results.json, and what follows it."""
+    federation = setup.data.federation
+    results = {"clients": federation.names, "methods": methods, "seconds": seconds, **more}
+    where = environment(setup.everyone.reducer, setup.architectures.bf16)
+    folder.write("results.json", results | {"environment": where, "notes": federation.notes})
+    tidy(folder)
+    return folder.read("results.json")
+
+
+def tidy(folder: RunFolder) -> None:
+    """A resumed run repeats this, in case it was cut short."""
+    from aclmpi.reports.pages import write_report
+
+    (folder.path / "results.partial.json").unlink(missing_ok=True)
+    shutil.rmtree(folder.path / "checkpoints", ignore_errors=True)
+    if not folder.has("report.html"):
+        write_report([StoredRun(folder.path)], folder.path / "report.html")
+
+
+def environment(reducer: Reducer, bf16: bool) -> dict[str, Any]:
+    world, device = reducer.world, reducer.device
+    packages = {name: version(name) for name in ("torch", "numpy", "scipy", "mpi4py", "cvxpy")}
+    library, release = world.mpi.get_vendor()
+    return {
+        "ranks": world.size,
+        "threads": torch.get_num_threads(),
+        "processor": processor(),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "precision": "bf16" if bf16 else "fp32",
+        "reduction": reducer.route,
+        "versions": {
+            "aclmpi": VERSION,
+            "python": platform.python_version(),
+            "mpi": f"{library} {'.'.join(map(str, release))}",
+            **packages,
+        },
+    }

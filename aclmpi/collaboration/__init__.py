@@ -1,1 +1,0 @@
-"""Who should train with whom: the mathematics, as functions from arrays to arrays."""

@@ -1,0 +1,155 @@
+"""Sums of tensors over the ranks, by the best route that every rank has."""
+
+import ctypes
+import os
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aclmpi.distributed.world import World
+
+
+def choose_route(gpu_ids: list[str | None], nccl: bool, cuda_aware: bool) -> str:
+    """`gpu_ids` has each rank's GPU, or None. NCCL cannot serve two ranks on one GPU."""
+    if None in gpu_ids or len(gpu_ids) == 1:
+        return "host"
+    if nccl and len(set(gpu_ids)) == len(gpu_ids):
+        return "nccl"
+    return "cuda-mpi" if cuda_aware else "host"
+
+
+def mpi_is_cuda_aware(world: World) -> bool:
+    if os.environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1":
+        return True
+    library = ctypes.CDLL(world.mpi.__file__)
+    query = getattr(library, "MPIX_Query_cuda_support", None)
+    return bool(query and query())
+
+
+def connect(world: World, device: torch.device) -> "Reducer":
+    """Collective: a reducer over all ranks."""
+    on_gpu = device.type == "cuda"
+    gpu = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else None
+    nccl = on_gpu and torch.distributed.is_available() and torch.distributed.is_nccl_available()
+    found = world.allgather((gpu, nccl, on_gpu and mpi_is_cuda_aware(world)))
+    gpus, nccls, awares = zip(*found, strict=True)
+    route = choose_route(list(gpus), all(nccls), all(awares))
+    if world.broadcast(os.environ.get("ACLMPI_REDUCE") == "host"):
+        route = "host"
+    reducer = Reducer(world, device, route)
+    if route == "nccl":
+        reducer.join_process_group("nccl")
+    return reducer
+
+
+class Reducer:
+    """Collective throughout. Keeps the seconds spent communicating or waiting, and the bytes
+    that a rank must send: 2 (n − 1) / n of a tensor, for a sum over n ranks."""
+
+    def __init__(
+        self, world: World, device: torch.device, route: str = "host", group: Any = None
+    ) -> None:
+        self.world, self.device, self.route, self.group = world, device, route, group
+        self.communication = self.bytes_sent = 0.0
+        self._pending: list[Callable[[], object]] = []
+        self._requests: list[Any] = []
+        self._pinned: dict[tuple[int, int, torch.dtype], Tensor] = {}
+
+    @property
+    def by_torch(self) -> bool:
+        return self.route not in ("host", "cuda-mpi")
+
+    def join_process_group(self, backend: str) -> None:
+        """Start torch.distributed, with MPI to tell the ranks where rank 0 listens."""
+        dist, world = torch.distributed, self.world
+        host = world.broadcast(os.environ.get("MASTER_ADDR") or socket.gethostname())
+        store = None
+        if world.is_root:
+            store = dist.TCPStore(host, 0, world.size, True, wait_for_workers=False)
+        port = world.broadcast(store.port if store else 0)
+        store = store or dist.TCPStore(host, port, world.size, False)
+        dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size)
+        self.route = backend
+
+    def close(self) -> None:
+        if self.by_torch:
+            torch.distributed.destroy_process_group()
+
+    def sum(self, tensor: Tensor) -> None:
+        """Replace `tensor` by its sum over the ranks."""
+        self._start(tensor, blocking=True)
+        self.finish()
+
+    def start_sum(self, tensor: Tensor) -> None:
+        """Begin a sum that `finish` completes. MPI advances it only during these calls."""
+        self._start(tensor, blocking=False)
+
+    def scatter_sum(self, tensor: Tensor, own: Tensor, counts: np.ndarray) -> None:
+        """`own` gets this rank's slice of the sum. Rank r's slice has `counts[r]` values."""
+        began = time.perf_counter()
+        self.world.comm.Reduce_scatter(tensor.numpy(), own.numpy(), counts)
+        self._count(tensor, 1, began)
+
+    def gather_slices(self, tensor: Tensor, counts: np.ndarray) -> None:
+        """Give every rank the slice of `tensor` that each other rank has."""
+        began = time.perf_counter()
+        self.world.comm.Allgatherv(self.world.mpi.IN_PLACE, (tensor.numpy(), counts))
+        self._count(tensor, 1, began)
+
+    def _count(self, tensor: Tensor, passes: int, began: float) -> None:
+        self.bytes_sent += passes * tensor.nbytes * (1 - 1 / self.world.size)
+        self.communication += time.perf_counter() - began
+
+    def _start(self, tensor: Tensor, blocking: bool) -> None:
+        if self.world.size == 1 or tensor.numel() == 0:
+            return
+        began = time.perf_counter()
+        buffer = self._stage(tensor)
+        if self.by_torch:
+            started = torch.distributed.all_reduce(buffer, group=self.group, async_op=True)
+            self._pending.append(started.wait)
+        else:
+            if tensor.is_cuda:
+                torch.cuda.current_stream().synchronize()  # MPI knows nothing of streams
+                began = time.perf_counter()
+            mpi, comm = self.world.mpi, self.world.comm
+            length = max(1, self.world.chunk_bytes // buffer.element_size())
+            for chunk in buffer.view(-1).split(length):
+                message = chunk if chunk.is_cuda else chunk.numpy()
+                if blocking:
+                    comm.Allreduce(mpi.IN_PLACE, message)
+                else:
+                    self._requests.append(comm.Iallreduce(mpi.IN_PLACE, message))
+            if self._requests:
+                mpi.Request.Testall(self._requests)
+        if buffer is not tensor:
+            self._pending.append(lambda: tensor.copy_(buffer, non_blocking=True))
+        self._count(buffer, 2, began)
+
+    def finish(self) -> None:
+        began = time.perf_counter()
+        if self._requests:
+            self.world.mpi.Request.Waitall(self._requests)
+        for complete in self._pending:
+            complete()
+        self._requests, self._pending = [], []
+        self.communication += time.perf_counter() - began
+
+    def _stage(self, tensor: Tensor) -> Tensor:
+        """`tensor` itself where the route can read it, else a copy that it can."""
+        dtype = torch.float32 if tensor.dtype in (torch.bfloat16, torch.float16) else tensor.dtype
+        if not (tensor.is_cuda and self.route == "host"):
+            return tensor.to(dtype).contiguous()
+        key = (len(self._pending), tensor.numel(), dtype)
+        if key not in self._pinned:
+            self._pinned[key] = torch.empty(tensor.numel(), dtype=dtype, pin_memory=True)
+        return self._pinned[key].view(tensor.shape).copy_(tensor, non_blocking=True)
+
+    def release(self) -> None:
+        """Give up the pinned buffers, whose sizes suit only the models just trained."""
+        self._pinned.clear()

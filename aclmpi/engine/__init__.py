@@ -1,0 +1,1 @@
+"""The one training loop, the schedule of teams, evaluation and checkpoints."""

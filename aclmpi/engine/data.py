@@ -1,0 +1,73 @@
+"""The examples that a rank holds, on its device."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aclmpi.data.federation import Examples, Federation
+from aclmpi.tasks.task import Task
+
+
+class Resident(NamedTuple):
+    x: Tensor
+    y: Tensor
+    slots: Tensor  # each example's client, by its place in `Federation.mine`
+    first: np.ndarray  # for each client that is held, its first row
+
+    def rows(self, clients: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """The first `sizes` rows of each of `clients`."""
+        offsets = self.first[clients] - (np.cumsum(sizes) - sizes)
+        return np.arange(sizes.sum()) + np.repeat(offsets, sizes)
+
+
+class ClientData:
+    def __init__(
+        self, federation: Federation, task: Task, device: torch.device, channels_last: bool
+    ) -> None:
+        self.federation, self.task, self.device = federation, task, device
+        self.channels_last = channels_last
+        self._upload()
+
+    def borrow(self, clients: np.ndarray) -> None:
+        held = len(self.federation.mine)
+        self.federation.borrow(clients)
+        if len(self.federation.mine) > held:
+            del self.train, self.test  # a GPU need not have room for both
+            self._upload()
+
+    def on_device(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device, non_blocking=True)
+
+    def prepare(self, x: Tensor, corners: Tensor | None = None) -> Tensor:
+        return self.federation.encoding.prepare(x, corners, self.channels_last)
+
+    def inputs(self, part: Resident, rows: Tensor, corners: Tensor | None = None) -> Tensor:
+        return self.prepare(part.x.index_select(0, rows), corners)
+
+    def losses(self, outputs: Tensor, rows: Tensor, label_prior: bool) -> Tensor:
+        """Of each of the training examples at `rows`."""
+        outputs = self._adjusted(outputs, self.train, rows, label_prior)
+        return self.task.losses(outputs, self.train.y[rows])
+
+    def records(self, outputs: Tensor, rows: Tensor, label_prior: bool) -> Tensor:
+        """Of each of the test examples at `rows`."""
+        outputs = self._adjusted(outputs, self.test, rows, label_prior)
+        return self.task.records(outputs, self.test.y[rows])
+
+    def _adjusted(self, outputs: Tensor, part: Resident, rows: Tensor, prior: bool) -> Tensor:
+        return outputs.float() + self._offsets[part.slots[rows]] if prior else outputs.float()
+
+    def _upload(self) -> None:
+        federation = self.federation
+        self.train, self.test = self._resident(federation.train), self._resident(federation.test)
+        self._offsets = self.on_device(self.task.offsets(federation.label_counts[federation.mine]))
+
+    def _resident(self, examples: Examples) -> Resident:
+        slots = np.repeat(np.arange(len(examples.starts) - 1), np.diff(examples.starts))
+        # Out of every range, so that using a client that is not held is an error.
+        first = np.full(len(self.federation.names), 2**62)
+        first[self.federation.mine] = examples.starts[:-1]
+        x, y, places = map(self.on_device, (examples.x, examples.y, slots))
+        return Resident(x, y, places, first)

@@ -1,0 +1,1 @@
+"""The methods: one short file each, and one line in the registry."""

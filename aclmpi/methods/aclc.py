@@ -1,0 +1,35 @@
+"""ACLC: a model for each cluster of the rows of α*."""
+
+from aclmpi.methods.method import Method, Needs
+from aclmpi.planning.aclc import by_clustering
+from aclmpi.planning.large import group_rows
+from aclmpi.planning.plan import Plan, from_grouping
+from aclmpi.planning.recipe import recipe
+from aclmpi.planning.statistics import ClientStatistics
+from aclmpi.seeding import stream
+
+
+def aclc(statistics: ClientStatistics) -> Plan:
+    chosen, config = recipe(statistics), statistics.config.plan
+
+    def solve() -> Plan:
+        weights, count = statistics.arrays["weights"], config.groups
+        if count == "auto":
+            count = (
+                int(group_rows(weights, None, stream(statistics.config.seed, "grouping")).max()) + 1
+            )
+        grouping = by_clustering(weights, count, **config.aclc.model_dump())
+        return from_grouping(grouping, weights, statistics.federation.names, chosen)
+
+    plan = statistics.world.on_root(solve)
+    statistics.keep_profiles("aclc", plan.groups, config.divergence)
+    return plan
+
+
+METHOD = Method(
+    aclc,
+    needs=lambda _: Needs(weights=True, max_clients=2000, groups=True),
+    joinable=True,
+    recommends=True,
+    preference=4,
+)

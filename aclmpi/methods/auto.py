@@ -1,0 +1,181 @@
+"""`auto`: score many plans with a cheap stand-in for the network, and keep the simplest good one.
+
+It reads training examples only. docs/auto.md gives the steps.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from aclmpi.errors import listing
+from aclmpi.methods.method import Method, Needs
+from aclmpi.planning.modularity import numbered
+from aclmpi.planning.plan import Plan, by_size
+from aclmpi.planning.recipe import capacities, modular_groups
+from aclmpi.planning.statistics import ClientStatistics
+from aclmpi.planning.weights import closed_form
+
+# The chance that any client is sent off alone when none would gain by it.
+FALSE_ALARMS = 0.05
+MIN_EVIDENCE = 10
+MAX_MIXED_ENTRIES = 2**18
+
+
+class Candidate(NamedTuple):
+    groups: np.ndarray
+    weights: csr_array
+    divergence: str | None
+    capacity: float | None
+    mixed: bool  # whether a group trains on its mean α*, rather than on its members alone
+    label_prior: bool
+    losses: np.ndarray
+    score: float
+
+    @property
+    def models(self) -> int:
+        return int(self.weights.shape[0])
+
+
+def auto(statistics: ClientStatistics) -> Plan:
+    clients = len(statistics.sizes)
+    together, alone = (
+        _scored(statistics, np.zeros(clients, np.int64)),
+        _scored(statistics, np.arange(clients)),
+    )
+    divergences = {name: statistics.divergence(name) for name in ("conditional", "joint")}
+    candidates = [together, *_grouped(statistics, divergences), alone]
+    chosen, leavers = _without_losers(statistics, _simplest_good(statistics, candidates), alone)
+
+    divergence = chosen.divergence or "conditional"
+    statistics.keep_profiles("auto", chosen.groups, divergence)
+    if statistics.world.is_root:
+        statistics.arrays["auto/divergence"] = matrix = divergences.pop(divergence)
+        divergences.clear()
+        if chosen.capacity:
+            statistics.arrays["auto/weights"] = closed_form(
+                matrix, statistics.sizes, chosen.capacity
+            )
+    names = [statistics.federation.names[i] for i in leavers]
+    details = {
+        "divergence": divergence,
+        "capacity": chosen.capacity,
+        "mixed": chosen.mixed,
+        "better_alone": names,
+        "candidates": [_record(candidate) for candidate in candidates],
+    }
+    notes = _explanation(chosen, together, alone, len(candidates), names)
+    # Deep networks and lone clients gain from shared features. A shallow network that a whole
+    # group feeds does better from scratch.
+    warm = chosen.models > 1 and (
+        statistics.config.model.name != "mlp" or 2 * len(names) >= clients
+    )
+    return Plan(chosen.groups, chosen.weights, chosen.label_prior, warm, False, details, notes)
+
+
+def _scored(
+    statistics: ClientStatistics,
+    groups: np.ndarray,
+    mix: csr_array | None = None,
+    divergence: str | None = None,
+    capacity: float | None = None,
+) -> Candidate:
+    """With the label prior or without, whichever scores better."""
+    weights = by_size(groups, statistics.sizes) if mix is None else mix
+    losses = statistics.proxy().losses(groups, weights)
+    score, prior = min((statistics.proxy().score(losses[prior]), prior) for prior in losses)
+    return Candidate(
+        groups, weights, divergence, capacity, mix is not None, prior, losses[prior], score
+    )
+
+
+def _grouped(
+    statistics: ClientStatistics, divergences: dict[str, np.ndarray]
+) -> Iterator[Candidate]:
+    clients, seen = len(statistics.sizes), set()
+    for name, matrix in divergences.items():
+        for capacity in capacities(clients):
+            groups, mix = statistics.world.on_root(
+                partial(modular_groups, statistics, matrix, capacity, None)
+            )
+            if groups.max() == 0:
+                continue
+            if groups.max() + 1 < clients and groups.tobytes() not in seen:
+                seen.add(groups.tobytes())
+                yield _scored(statistics, groups, None, name, capacity)
+            if clients < mix.nnz <= MAX_MIXED_ENTRIES:
+                yield _scored(statistics, groups, mix, name, capacity)
+
+
+def _simplest_good(statistics: ClientStatistics, candidates: list[Candidate]) -> Candidate:
+    """Of those that are as good as the best, the one with fewest models; unmixed first.
+
+    Groups are found on the same examples that score them, which flatters them a little. So one
+    model for all gets twice the margin.
+    """
+    best = min(candidates, key=lambda candidate: candidate.score)
+    if statistics.proxy().sizes.sum() < 2 * MIN_EVIDENCE:
+        return candidates[0]  # too few examples to show any difference
+    for candidate in sorted(candidates, key=lambda c: (c.models, c.mixed, c.score)):
+        errors = statistics.proxy().by_client(candidate.losses - best.losses).error
+        margin = max(round(float(np.linalg.norm(errors)) / len(errors), 9), 0.01 * best.score)
+        if candidate.score - best.score <= margin * (2 if candidate.models == 1 else 1):
+            return candidate
+    return best
+
+
+def _without_losers(
+    statistics: ClientStatistics, chosen: Candidate, alone: Candidate
+) -> tuple[Candidate, list[int]]:
+    """Give a model of its own to each client that is clearly better off with one."""
+    harm = statistics.proxy().by_client(chosen.losses - alone.losses)
+    threshold = NormalDist().inv_cdf(1 - FALSE_ALARMS / max(len(statistics.sizes), 2))
+    losers = (harm.mean > threshold * harm.error + 0.01) & (
+        statistics.proxy().sizes >= MIN_EVIDENCE
+    )
+    losers &= np.bincount(chosen.groups)[chosen.groups] > 1
+    if losers.any():
+        groups = numbered(np.where(losers, chosen.models + np.arange(len(losers)), chosen.groups))
+        parted = _scored(statistics, groups, None, chosen.divergence, chosen.capacity)
+        if parted.score < chosen.score:
+            chosen = parted
+    single = (np.bincount(chosen.groups) == 1) & (np.diff(chosen.weights.indptr) == 1)
+    return chosen, np.flatnonzero(single[chosen.groups]).tolist() if chosen.models > 1 else []
+
+
+def _record(candidate: Candidate) -> dict[str, object]:
+    keys = ("models", "divergence", "capacity", "mixed", "label_prior", "score")
+    return {key: getattr(candidate, key) for key in keys}
+
+
+def _explanation(
+    chosen: Candidate, together: Candidate, alone: Candidate, tried: int, leavers: list[str]
+) -> list[str]:
+    clients = len(chosen.groups)
+    if chosen.models == 1:
+        what = "One model for all: no grouping did clearly better"
+    elif len(leavers) == clients:
+        what = "A model for each client: they differ too much to share one"
+    elif chosen.divergence:
+        how = f"by the {chosen.divergence} divergence at λ = {chosen.capacity:g}"
+        what = f"{chosen.models} groups, {how}"
+    else:
+        what = "One model for most clients"
+    notes = [
+        f"{what}. Label prior {'on' if chosen.label_prior else 'off'}.",
+        f"Cross-validated loss {chosen.score:.3f}, against {together.score:.3f} for one model "
+        f"and {alone.score:.3f} alone ({tried} plans tried).",
+    ]
+    if 0 < len(leavers) < clients:
+        notes.append(f"Better alone: {listing(leavers)}.")
+    if clients > 1000:
+        notes.append("The groups come from the large planner, which forms neither U nor the SDP.")
+    return notes
+
+
+METHOD = Method(
+    auto, needs=lambda _: Needs(summaries=True), joinable=True, recommends=True, preference=6
+)

@@ -1,0 +1,44 @@
+"""The methods that need no divergence."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from aclmpi.errors import InputError
+from aclmpi.methods.method import Method
+from aclmpi.planning.plan import Plan, by_size
+from aclmpi.planning.statistics import ClientStatistics
+
+
+def local(statistics: ClientStatistics) -> Plan:
+    """Each client alone."""
+    groups = np.arange(len(statistics.sizes))
+    return Plan(groups, by_size(groups, statistics.sizes))
+
+
+def centralized(statistics: ClientStatistics) -> Plan:
+    """One model on all examples."""
+    groups = np.zeros(len(statistics.sizes), np.int64)
+    return Plan(groups, by_size(groups, statistics.sizes))
+
+
+def finetuned(statistics: ClientStatistics) -> Plan:
+    """The centralized model, tuned by each client alone."""
+    return replace(local(statistics), warm=True, brief=True)
+
+
+def true_groups(statistics: ClientStatistics) -> Plan:
+    """The groups that the split or the shift planted: what a perfect planner would find."""
+    groups = statistics.federation.true_groups
+    if groups is None:
+        raise InputError(
+            "The method true-groups needs planted groups. Use data.split: planted or a "
+            "data.shift, or remove the method."
+        )
+    return Plan(groups, by_size(groups, statistics.sizes))
+
+
+LOCAL = Method(local, shares_weights=False)
+CENTRALIZED = Method(centralized, pools_all=True, joinable=True, preference=1)
+FINETUNED = Method(finetuned, preference=2)
+TRUE_GROUPS = Method(true_groups)

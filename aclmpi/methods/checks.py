@@ -1,0 +1,75 @@
+"""What the methods cannot do, refused before any work."""
+
+from aclmpi.config import Config, ModelConfig
+from aclmpi.errors import InputError, listing, suggest
+from aclmpi.methods.registry import METHODS
+
+MAX_PLANNED = 12_000
+MAX_SOLVED = 500
+MAX_SUMMARY_CELLS = 250_000
+
+
+def check_methods(config: Config) -> None:
+    for name in config.methods:
+        if name not in METHODS:
+            raise InputError(f"methods: there is no '{name}'. {suggest(name, METHODS)}")
+        if config.methods.count(name) > 1:
+            raise InputError(f"methods: '{name}' is listed twice. List it once.")
+    if config.models and config.model != ModelConfig():
+        raise InputError(
+            "Both 'model' and 'models' are set. Keep 'models' only to mix architectures."
+        )
+    sharing = [name for name in config.methods if METHODS[name].shares_weights]
+    if config.models and sharing:
+        others = ", ".join(name for name, method in METHODS.items() if not method.shares_weights)
+        raise InputError(
+            f"'models' mixes architectures, so {listing(sharing)} cannot share weights. "
+            f"Use methods: [{others}], or give one 'model'."
+        )
+    if config.models and config.plan.features == "learned":
+        raise InputError(
+            "plan.features: learned needs one 'model' for all. Use random or pretrained."
+        )
+    for name in config.methods:
+        if METHODS[name].groups_from_training and config.plan.groups == "auto":
+            raise InputError(
+                f"{name} needs its number of models. Set plan.groups, such as plan.groups=4."
+            )
+
+
+def check_limits(config: Config, clients: int, classes: int = 1) -> None:
+    """Refuse what cannot be planned, before the work that would show it."""
+    plan, needs = config.plan, {name: METHODS[name].needs(config) for name in config.methods}
+    weights = any(need.weights for need in needs.values())
+    summaries = any(need.summaries for need in needs.values())
+    sdp = any(need.sdp for need in needs.values()) and plan.planner == "sdp"
+    limits = [
+        ((weights or summaries) and MAX_PLANNED, "Planning", "Merge small clients, or plan a part"),
+        *((need.max_clients, name, "Use aclmm or auto") for name, need in needs.items()),
+        (
+            weights and plan.weights == "conic" and MAX_SOLVED,
+            "plan.weights: conic",
+            "Use closed-form",
+        ),
+        (sdp and MAX_SOLVED, "plan.planner: sdp", "Use auto"),
+    ]
+    for most, what, fix in limits:
+        if most and clients > most:
+            raise InputError(
+                f"{what} takes at most {most:,} clients, and there are {clients:,}. {fix}."
+            )
+    summaries |= weights and (plan.divergence != "label-js" or plan.capacity == "auto")
+    if summaries and clients * classes > MAX_SUMMARY_CELLS:
+        raise InputError(
+            f"Summaries take at most {MAX_SUMMARY_CELLS:,} clients × classes, and there are "
+            f"{clients:,} × {classes}. Merge clients or classes, or use aclmm with label-js."
+        )
+    if (
+        any(need.groups for need in needs.values())
+        and plan.groups != "auto"
+        and plan.groups > clients
+    ):
+        raise InputError(
+            f"plan.groups is {plan.groups}, and there are only {clients} clients. "
+            "Ask for fewer groups, or for auto."
+        )

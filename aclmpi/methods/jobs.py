@@ -1,0 +1,54 @@
+"""From a config's methods to their plans, and from plans to jobs for the engine."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from aclmpi.config import Config
+from aclmpi.engine.jobs import Job
+from aclmpi.methods.baselines import centralized
+from aclmpi.methods.registry import METHODS
+from aclmpi.planning.plan import Plan, by_size
+from aclmpi.planning.statistics import ClientStatistics
+
+
+def make_plans(statistics: ClientStatistics) -> dict[str, Plan]:
+    """Collective. A plan for each output of each method, with `label_prior` settled."""
+    plans = {}
+    for name in statistics.config.methods:
+        plan = METHODS[name].plan(statistics)
+        if plan.label_prior is None:
+            plan = replace(plan, label_prior=statistics.config.train.label_prior)
+        for note in plan.notes:
+            statistics.say(f"{name}: {note}")
+        plans[name] = plan
+        for output in METHODS[name].outputs(name)[1:]:
+            plans[output] = replace(centralized(statistics), label_prior=plan.label_prior)
+    return plans
+
+
+def make_jobs(plans: dict[str, Plan], config: Config, sizes: np.ndarray) -> list[Job]:
+    """A warm plan starts from one model of all clients, which is added if no method has it."""
+    train, jobs = config.train, []
+    bases: dict[bool, str] = {}  # without and with the label prior
+    for name in sorted(config.methods, key=lambda name: plans[name].warm):
+        plan, method, prior = plans[name], METHODS[name], bool(plans[name].label_prior)
+        job = Job(name, plan.groups, plan.weights, train.steps, train.lr, prior)
+        job = replace(job, stride=train.local_steps, evaluations=train.evaluations)
+        if method.pools_all:
+            bases[prior] = name
+        if plan.warm and prior not in bases:
+            bases[prior], everyone = f"{name}-base", np.zeros(len(sizes), np.int64)
+            jobs.append(
+                replace(job, name=bases[prior], groups=everyone, weights=by_size(everyone, sizes))
+            )
+        if plan.warm:
+            job = replace(job, base=bases[prior])
+        if plan.brief:
+            job = replace(job, steps=train.finetune_steps, lr=train.finetune_lr or train.lr / 5)
+        if method.rounds:
+            job = replace(
+                job, steps=config.fed.rounds, lr=config.fed.lr, rounds=method.rounds, stride=1
+            )
+        jobs.append(job)
+    return jobs

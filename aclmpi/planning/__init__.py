@@ -1,0 +1,1 @@
+"""Who should train with whom: client statistics, divergences, α* and groups."""

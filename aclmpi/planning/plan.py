@@ -1,0 +1,74 @@
+"""What a method decides: each client's model, and each model's weights over the clients."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from aclmpi.errors import listing
+from aclmpi.planning.grouping import Grouping, mean_weights
+from aclmpi.storage.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Plan:
+    groups: np.ndarray
+    weights: csr_array  # (models, clients); rows sum to 1
+    label_prior: bool | None = None  # None follows train.label_prior
+    warm: bool = False  # whether its models start from the centralized one
+    brief: bool = False  # whether they train for train.finetune_steps only
+    details: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def by_size(groups: np.ndarray, sizes: np.ndarray) -> csr_array:
+    """Each group pools its members' examples, and no others."""
+    shares = sizes / np.bincount(groups, sizes)[groups]
+    return csr_array((shares, (groups, np.arange(len(groups)))))
+
+
+def from_grouping(
+    grouping: Grouping, weights: np.ndarray, names: list[str], details: dict[str, Any]
+) -> Plan:
+    """The paper's last step: a group trains on the mean α* of its good members."""
+    groups, notes = grouping.groups, list(grouping.notes)
+    mixes = mean_weights(weights, groups, grouping.bad)
+    bad = [names[i] for i in np.flatnonzero(grouping.bad)]
+    unheard = [names[i] for i in np.flatnonzero(mixes[groups, np.arange(len(groups))] == 0)]
+    if bad:
+        notes.append(f"Bad clients, which fit their group poorly: {listing(bad)}.")
+    if unheard:
+        notes.append(
+            f"These get a model that their own data did not shape: {listing(unheard)}. "
+            "A larger plan.capacity, or more groups, would include them."
+        )
+    found = {"bad_clients": bad, "without_own_data": unheard}
+    return Plan(groups, csr_array(mixes), details=details | grouping.details | found, notes=notes)
+
+
+def save_plans(folder: RunFolder, plans: dict[str, Plan], arrays: dict[str, np.ndarray]) -> None:
+    arrays, records = dict(arrays), {}
+    for method, plan in plans.items():
+        for part in ("data", "indices", "indptr"):
+            arrays[f"{method}/model_weights/{part}"] = getattr(plan.weights, part)
+        records[method] = {
+            "groups": plan.groups.tolist(),
+            "label_prior": plan.label_prior,
+            "warm": plan.warm,
+            "brief": plan.brief,
+            "notes": plan.notes,
+            **plan.details,
+        }
+    folder.write_arrays("plan.npz", arrays)
+    folder.write("plan.json", {"methods": records})
+
+
+def load_plans(folder: RunFolder) -> dict[str, Plan]:
+    plans = {}
+    for method, record in folder.read("plan.json")["methods"].items():
+        groups = np.array(record.pop("groups"))
+        weights = folder.model_weights(method, len(groups))
+        fields = {key: record.pop(key) for key in ("label_prior", "warm", "brief", "notes")}
+        plans[method] = Plan(groups, weights, details=record, **fields)
+    return plans

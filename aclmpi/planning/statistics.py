@@ -1,0 +1,159 @@
+"""What the methods learn about the clients before training.
+
+Every method but `solver` is collective, and remembers its result. Only summaries cross ranks:
+each rank computes its clients' rows of a divergence, and rank 0 gathers them.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial, wraps
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from aclmpi.config import Config
+from aclmpi.data.federation import Federation
+from aclmpi.distributed.world import World
+from aclmpi.models.state import state_of
+from aclmpi.planning import divergences
+from aclmpi.planning.features import describe, pretrained_network
+from aclmpi.planning.proxy import FOLDS, Proxy, Sample
+from aclmpi.planning.solvers import choose_solver
+from aclmpi.planning.summaries import FEATURES, Summaries, fourier_map, pooled, summarise
+from aclmpi.seeding import stream
+
+# Summaries are of a random part of a large client's examples: about this many over all clients.
+SAMPLE_TOTAL = 40_000
+SAMPLE_EACH = (50, 2000)
+
+T = TypeVar("T")
+
+
+def _remembered(compute: Callable[["ClientStatistics"], T]) -> Callable[["ClientStatistics"], T]:
+    @wraps(compute)
+    def method(self: "ClientStatistics") -> T:
+        if compute.__name__ not in self._known:
+            self._known[compute.__name__] = compute(self)
+        return self._known[compute.__name__]
+
+    return method
+
+
+class ClientStatistics:
+    def __init__(
+        self,
+        config: Config,
+        federation: Federation,
+        world: World,
+        device: torch.device,
+        parameters: int,
+        inputs: Callable[[Tensor], Tensor],
+        warm_up: Callable[[], nn.Module],
+        say: Callable[[str], None],
+    ) -> None:
+        """`inputs` gives this rank's training examples at some rows, as a model takes them.
+        `warm_up` trains the network of `plan.features: learned`, which has `parameters`."""
+        self.config, self.federation, self.world, self.device = config, federation, world, device
+        self.parameters, self.inputs, self.warm_up, self.say = parameters, inputs, warm_up, say
+        self.sizes = federation.sizes
+        self._known: dict[str, Any] = {}
+        self.arrays: dict[str, np.ndarray] = {}  # on rank 0, for the run folder
+        self.recipe: dict[str, Any] | None = None
+
+    @cached_property
+    def solver(self) -> str:
+        """Rank 0 only, which alone needs a licence."""
+        solver = choose_solver(self.config.plan.solver)
+        if solver.note:
+            self.say(solver.note)
+        return solver.name
+
+    def divergence(self, name: str) -> np.ndarray:
+        """(clients, clients) on rank 0, and empty elsewhere."""
+        mine, counts = self.federation.mine, self.federation.label_counts
+        if name == "label-js":
+            rows = divergences.label_js(counts[mine], counts)
+        else:
+            summaries = self.summaries()
+            if name == "joint":
+                rows = divergences.joint(summaries.rows(mine), summaries)
+            else:
+                variances = divergences.class_variances(summaries)
+                rows = divergences.conditional(summaries.rows(mine), summaries, variances)
+        whole = self.world.gather_rows(rows, self.federation.owners)
+        return np.empty((0, 0)) if whole is None else divergences.completed(whole)
+
+    def keep_profiles(self, method: str, groups: np.ndarray, divergence: str) -> None:
+        """Store each group's pooled summary, by which `aclmpi join` places a new client."""
+        if divergence != "label-js" and groups.any():
+            profiles = pooled(self.summaries(), groups)._asdict()
+            profiles["variances"] = divergences.class_variances(self.summaries())
+            self.arrays |= {f"{method}/profiles/{name}": part for name, part in profiles.items()}
+
+    @_remembered
+    def summaries(self) -> Summaries:
+        sample, mine = self.sample(), self.federation.mine
+        shape = (len(mine), len(self.federation.encoding.labels))
+        own = summarise(
+            sample.features, sample.labels, np.searchsorted(mine, sample.clients), shape
+        )
+        return Summaries(*(self.world.allgather_rows(part, self.federation.owners) for part in own))
+
+    @_remembered
+    def proxy(self) -> Proxy:
+        clients, classes = self.federation.label_counts.shape
+        return Proxy(self.sample(), clients, classes, self.world.sum)
+
+    @_remembered
+    def sample(self) -> Sample:
+        """This rank's examples as random Fourier features, dealt to folds class by class."""
+        federation, seed = self.federation, self.config.seed
+        most = int(np.clip(SAMPLE_TOTAL // len(self.sizes), *SAMPLE_EACH))
+        rows, folds = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        for slot, client in enumerate(federation.mine):
+            rng, labels = stream(seed, "sample", client), federation.train.of(slot)[1]
+            chosen = rng.permutation(len(labels))[:most]
+            chosen = chosen[np.argsort(labels[chosen], kind="stable")]
+            rows.append(federation.train.starts[slot] + chosen)
+            folds.append((np.arange(len(chosen)) + rng.integers(FOLDS)) % FOLDS)
+        clients = np.repeat(federation.mine, [len(part) for part in rows[1:]])
+        taken = np.concatenate(rows)
+        return Sample(
+            self._features(taken), federation.train.y[taken], clients, np.concatenate(folds)
+        )
+
+    def _features(self, rows: np.ndarray) -> np.ndarray:
+        network = self._network()
+
+        def blocks() -> Iterator[np.ndarray]:
+            for start in range(0, len(rows), 1024):
+                block = torch.from_numpy(rows[start : start + 1024]).to(self.device)
+                yield describe(network, self.inputs, block, self.federation.encoding)
+
+        # A network's vectors are short and dear, so they are kept; raw inputs are read twice.
+        with self.world.agreement():
+            kept = list(blocks()) if network else None
+        sums, squares, width = np.zeros(1), 0.0, 0
+        for block in kept or blocks():
+            sums, width = sums + block.sum(0, dtype=np.float64), block.shape[1]
+            squares += float(np.einsum("nd,nd->", block, block, dtype=np.float64))
+        width = int(self.world.max(np.array([width]))[0])
+        totals = self.world.sum(np.concatenate([[len(rows), squares], sums + np.zeros(width)]))
+        variance = totals[1] / totals[0] - np.square(totals[2:] / totals[0]).sum()
+        variance = float(np.float32(max(variance, 0)))
+        mapping = fourier_map(width, variance, stream(self.config.seed, "fourier features"))
+        self.arrays |= {f"features/{name}": part for name, part in mapping._asdict().items()}
+        features = [mapping(block) for block in kept or blocks()]
+        return np.concatenate([np.zeros((0, FEATURES), np.float32), *features])
+
+    def _network(self) -> nn.Module | None:
+        kind = self.config.plan.features
+        if kind == "learned":
+            network = self.warm_up()
+            self.arrays |= {f"warm-up/{k}": v.numpy() for k, v in state_of(network).items()}
+            return network
+        if kind == "pretrained":
+            build = partial(pretrained_network, self.federation.encoding)
+            return self.world.on_root(build).to(self.device)
+        return None

@@ -1,0 +1,1 @@
+"""Pages, figures and logs for people to read."""

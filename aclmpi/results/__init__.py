@@ -1,1 +1,0 @@
-"""The run folder, and what is made from it for people to read."""

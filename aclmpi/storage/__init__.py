@@ -1,0 +1,1 @@
+"""The run folder: claiming it, writing it, and reading it back."""

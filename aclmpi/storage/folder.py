@@ -1,0 +1,187 @@
+"""The run folder: claiming it, and checking that a resumed run is the same run.
+
+Only rank 0 touches it, so the other hosts need not see it. docs/run-folder.md has the format.
+"""
+
+import contextlib
+import itertools
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from scipy.sparse import csr_array
+from torch import Tensor
+
+from aclmpi.config import Config, differences
+from aclmpi.distributed.world import World
+from aclmpi.errors import InputError, listing
+from aclmpi.storage.files import atomically, read_json, write_bytes, write_json, writing
+
+FORMAT = 1
+CONTENTS = (
+    *("run.json", "config.yaml", "results.json", "plan.json", "plan.npz", "scores.npz"),
+    *("models", "checkpoints", "tensorboard", "report.html", "test_rows.csv", "scaling.csv"),
+)
+# These change where or how fast a run goes, and not what it computes.
+FREE_ON_RESUME = (
+    "data.path",
+    "fed.alignment.path",
+    "train.device",
+    "train.overlap",
+    "train.placement",
+    "train.stack",
+    "train.checkpoint_seconds",
+)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).exists()
+
+    def model_path(self, method: str, number: int) -> Path:
+        return self.path / "models" / method / f"{number}.safetensors"
+
+    def model(self, method: str, number: int) -> dict[str, Tensor]:
+        path = self.model_path(method, number)
+        try:
+            return load_file(path)
+        except (OSError, SafetensorError):
+            raise InputError(f"{path} is missing or damaged. Restore it, or run again.") from None
+
+    def read(self, name: str) -> Any:
+        stored = read_json(self.path / name)
+        if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
+            raise InputError(f"{self.path / name} was not written by aclmpi. Name a run folder.")
+        if stored["format"] > FORMAT:
+            raise InputError(
+                f"{self.path} has format {stored['format']}, and this aclmpi reads up to "
+                f"{FORMAT}. Upgrade aclmpi."
+            )
+        return stored
+
+    def write(self, name: str, value: dict[str, Any]) -> None:
+        write_json(self.path / name, {"format": FORMAT, **value})
+
+    def arrays(self, name: str, prefix: str = "") -> dict[str, np.ndarray]:
+        """Those arrays of an .npz file whose names start with `prefix`, named without it."""
+        try:
+            with (self.path / name).open("rb") as file, np.load(file) as stored:
+                return {k.removeprefix(prefix): stored[k] for k in stored if k.startswith(prefix)}
+        except (OSError, EOFError, ValueError, zipfile.BadZipFile):
+            raise InputError(
+                f"{self.path / name} is missing or damaged. Restore it, or run again."
+            ) from None
+
+    def write_arrays(self, name: str, arrays: dict[str, Any]) -> None:
+        with atomically(self.path / name) as file:
+            np.savez(file, **arrays)
+
+    def model_weights(self, method: str, clients: int) -> csr_array:
+        """(models, clients): the weight of each client's loss in each model."""
+        parts = self.arrays("plan.npz", f"{method}/model_weights/")
+        shape = (len(parts["indptr"]) - 1, clients)
+        return csr_array((parts["data"], parts["indices"], parts["indptr"]), shape=shape)
+
+    def begin(self, command: str, config: Config, data: dict[str, Any]) -> None:
+        """Record what this run is. `data` describes its clients."""
+        self.write("run.json", {"command": command, "config": config.plain(), **data})
+        text = yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True)
+        write_bytes(self.path / "config.yaml", text.encode())
+
+    def check_same(self, command: str, config: Config, data: dict[str, Any]) -> None:
+        """Refuse to resume a run with anything but its own config and data."""
+        if not self.has("run.json"):
+            return
+        record = self.read("run.json")
+        if record["command"] != command:
+            raise InputError(f"{self.path} holds a plan, not a run. Choose another --out.")
+        if changes := config_changes(record, config) or _data_changes(record, data):
+            raise InputError(
+                f"Cannot resume {self.path}: {listing(changes)}. Undo the change, or start a "
+                "new run with another --out."
+            )
+
+
+def config_changes(record: dict[str, Any], config: Config) -> list[str]:
+    """A key that is newer than the stored run counts as having had its default."""
+    changes = differences(Config.model_validate(record["config"]).plain(), config.plain())
+    return [change for change in changes if change.split()[0] not in FREE_ON_RESUME]
+
+
+def _data_changes(record: dict[str, Any], data: dict[str, Any]) -> list[str]:
+    old = dict(zip(record["clients"], record["digests"], strict=True))
+    new = dict(zip(data["clients"], data["digests"], strict=True))
+    changes = [f"client '{name}' is gone" for name in old if name not in new]
+    changes += [f"client '{name}' is new" for name in new if name not in old]
+    if record["encoding"]["labels"] != data["encoding"]["labels"]:
+        changes.append(f"the labels were {listing(record['encoding']['labels'])}")
+    if record["public"] != data["public"]:
+        changes.append("the alignment file changed")
+    # A table's scales are shared, so one changed cell changes every client's digest.
+    if record["encoding"]["reader"] != data["encoding"]["reader"]:
+        was, now = (
+            {f["name"]: f for f in d["encoding"]["reader"].get("features", [])}
+            for d in (record, data)
+        )
+        changes += [
+            f"column '{name}' changed" for name in was | now if was.get(name) != now.get(name)
+        ]
+        if record["encoding"]["reader"].get("text") != data["encoding"]["reader"].get("text"):
+            changes.append("the texts changed")
+    return changes or [f"the data of client '{n}' changed" for n in old if old[n] != new[n]]
+
+
+def default_path(stem: str, resume: bool) -> Path:
+    """runs/STEM, runs/STEM-2, ...: the first that is free, or with `resume` the last in use."""
+    paths = (Path("runs", stem + (f"-{n}" if n > 1 else "")) for n in itertools.count(1))
+    last = None
+    while (path := next(paths)).exists():
+        last = path
+    return last if resume and last else path
+
+
+@contextlib.contextmanager
+def claimed(path: Path, resume: bool, world: World) -> Iterator[RunFolder]:
+    """Collective: hold `path` for this job alone. If it writes nothing, no folder remains."""
+    with contextlib.ExitStack() as stack:
+        world.on_root(lambda: stack.enter_context(_claim(path, resume)))
+        yield RunFolder(path)
+
+
+@contextlib.contextmanager
+def _claim(path: Path, resume: bool) -> Iterator[None]:
+    lock = FileLock(path / ".lock", timeout=0)
+    with writing(path):
+        created = [folder for folder in (path, *path.parents) if not folder.exists()]
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"Another job is using {path}. Wait for it to end, or choose another --out."
+            ) from None
+    try:
+        found = [name for name in CONTENTS if (path / name).exists()]
+        if found and "run.json" not in found:
+            raise InputError(f"{path} already holds {listing(found)}. Choose another --out.")
+        if found and not resume:
+            raise InputError(
+                f"{path} already holds a run. Choose another --out, or go on with --resume."
+            )
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            if created and not (path / "run.json").exists():
+                (path / ".lock").unlink(missing_ok=True)
+                for folder in created:
+                    folder.rmdir()
+        lock.release()

@@ -1,0 +1,48 @@
+"""Reading a finished run."""
+
+import hashlib
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from aclmpi.config import Config
+from aclmpi.errors import InputError
+from aclmpi.storage.folder import RunFolder
+
+
+class StoredRun(RunFolder):
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(Path(path))
+        if not self.has("run.json"):
+            raise InputError(f"{path} holds no run. Name a folder that 'aclmpi run' wrote.")
+        if not self.has("results.json"):
+            raise InputError(f"{path} is not finished. Complete it with 'aclmpi run --resume'.")
+        self.record, self.results = self.read("run.json"), self.read("results.json")
+        self.config = Config.model_validate(self.record["config"])
+        self.clients: list[str] = self.results["clients"]
+        self.methods: dict[str, Any] = self.results["methods"]
+        self.trained: bool = self.record["command"] == "run"
+
+    @cached_property
+    def plans(self) -> dict[str, Any]:
+        return self.read("plan.json")["methods"]
+
+    @cached_property
+    def label_counts(self) -> np.ndarray:
+        return np.array(self.record["label_counts"])
+
+    def joined_name(self, client: str) -> str:
+        """The file of a client that joined later. No name can lead out of the folder."""
+        digest = hashlib.sha256(client.encode(errors="backslashreplace")).hexdigest()[:12]
+        plain = re.sub(r"[^A-Za-z0-9]+", "-", client)[:40].strip("-") or "client"
+        return f"joined/{plain}-{digest}.json"
+
+    def joined(self) -> dict[str, Any]:
+        files = sorted((self.path / "joined").glob("[!.]*.json"))
+        return {
+            record["client"]: record for record in (self.read(f"joined/{f.name}") for f in files)
+        }

@@ -1,0 +1,1 @@
+"""What is predicted: its loss, its scores and the columns of a prediction."""
