@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 import aclmpi
+from aclmpi.app import run as flow
+from aclmpi.app.console import Console
 from aclmpi.config import load_config
 from aclmpi.distributed.launch import launcher
 from aclmpi.distributed.world import World
@@ -28,6 +30,22 @@ def run(config: str | Mapping[str, Any], *overrides: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         results = aclmpi.run(settings, Path(scratch, "run"))
         return results | World().on_root(lambda: _examples(StoredRun(results["folder"])))
+
+
+def run_on(count: int, threads: int, config: str, *overrides: str) -> dict[str, Any]:
+    """Collective: the results of a shipped config on the first `count` ranks. The rest sleep."""
+    world, results = World(), {}
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    with tempfile.TemporaryDirectory() as scratch, world.first(count) as ranks:
+        if ranks:
+            loaded = load_config(CONFIGS / f"{config}.yaml", overrides)
+            results = flow.run(loaded, Path(scratch, "run"), False, ranks, Console(False), [])
+    return world.broadcast(results)
+
+
+def training_seconds(results: dict[str, Any]) -> float:
+    """From the end of planning to the last stored model."""
+    return sum(results["seconds"][phase] for phase in ("train", "evaluate", "store"))
 
 
 def _examples(stored: StoredRun) -> dict[str, Any]:

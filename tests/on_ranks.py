@@ -2,8 +2,11 @@
 
 import builtins
 import io
+import itertools
 import json
 import os
+import shutil
+import signal
 import sys
 import tracemalloc
 from pathlib import Path
@@ -11,19 +14,25 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from reference import trained
+from planted import slow_steps
+from reference import trained, trainer_of
 from scipy.sparse import csr_array
-from support import bench_for, write_clients, write_idx
+from support import IN_ROUNDS, largest_difference, set_up, write_clients, write_idx
 
 import aclmpi
-from aclmpi.methods import IN_ROUNDS
+from aclmpi.app.console import Console
+from aclmpi.app.preparation import prepared
 from aclmpi.config import load_config
 from aclmpi.data import load_federation
 from aclmpi.distributed.devices import claim_device, usable_cores
 from aclmpi.distributed.guard import guard
-from aclmpi.distributed.reducer import Reducer
+from aclmpi.distributed.mailbox import mailbox
+from aclmpi.distributed.reducer import connect
+from aclmpi.distributed.shards import Sharded
+from aclmpi.distributed.teams import Team, formed
 from aclmpi.distributed.world import World
-from aclmpi.engine.stepwise import Job, Wave
+from aclmpi.engine.jobs import Job
+from aclmpi.engine.loop import Loop
 
 ARRAYS = {"data": {"source": "arrays", "path": "clients"}}
 
@@ -39,7 +48,7 @@ def chunked_messages(world):
 
 def awkward_tensors(world):
     world.chunk_bytes = 40
-    reducer = Reducer(world, torch.device("cpu"))
+    reducer = connect(world, torch.device("cpu"))
     for route in ("host", "gloo"):
         if route == "gloo":  # the code that NCCL takes, on a backend that needs no GPU
             os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
@@ -52,65 +61,97 @@ def awkward_tensors(world):
                 reducer.start_sum(started)
                 reducer.finish()
                 assert torch.equal(blocking, pick(base) * 6) and torch.equal(started, blocking)
+        with formed([(0, 2)], Team.of(reducer)) as team:
+            found = torch.tensor([world.rank + 1.0])
+            team.reducer.sum(found)
+            assert found == [4, 2, 4][world.rank]
+            assert world.rank == 1 or team.reducer.route == route
     reducer.close()
 
 
 def gradients(world):
     """Saves this rank's models, for the test to compare with plain PyTorch."""
-    for number, overrides in enumerate(json.loads(Path("cases.json").read_text())):
-        with bench_for(ARRAYS, *overrides) as bench:
-            wave = trained(bench, 20)
-        states = {n: m.state_dict() for n, m in zip(wave.models, wave.cohort.models, strict=True)}
-        torch.save(states, f"case{number}-rank{world.rank}.pt")
+    world.chunk_bytes = 200
+    for number, (pinned, sharded, overrides) in enumerate(
+        json.loads(Path("cases.json").read_text())
+    ):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("aclmpi.engine.stepwise.MIN_SHARDED", 1 if sharded else 10**9)
+            with prepared(load_config(ARRAYS, overrides), world, Console(False)) as setup:
+                trainer = trained(setup, 20, pinned=pinned)
+        assert isinstance(trainer.layout, Sharded) == sharded
+        whole = 3 * trainer.stack.parameters.nbytes
+        assert trainer.model_bytes() < 0.8 * whole if sharded else trainer.model_bytes() == whole
+        torch.save(
+            [m.state_dict() for m in trainer.stack.models], f"case{number}-rank{world.rank}.pt"
+        )
+
+
+def mail(world):
+    """Large messages in a ring and to rank 0, with more on its way than a sender may have."""
+    arrived = []
+    with pytest.MonkeyPatch.context() as patch, mailbox(world, arrived.append) as box:
+        patch.setattr("aclmpi.distributed.mailbox.MAX_UNSENT_BYTES", 2**20)
+        for number in range(20):
+            for to in (0, (world.rank + 1) % 3):
+                box.post(to, (world.rank, number, bytes([number]) * 2**19), 2**19)
+        box.flush()
+    senders = [0, 1, 2] * world.is_root + [(world.rank - 1) % 3]
+    assert sorted(m[:2] for m in arrived) == sorted((s, n) for s in senders for n in range(20))
+    assert all(data == bytes([number]) * 2**19 for _, number, data in arrived)
 
 
 def local_steps(world):
     """Three steps apart and one weighted mean, against each rank's own plain SGD."""
     overrides = ["train.local_steps=3", "train.schedule=constant", "model=own_models:plain"]
-    with bench_for(ARRAYS, *overrides) as bench:
-        alpha = bench.federation.sizes / bench.federation.sizes.sum()
-        wave = Wave(bench, Job("t", np.zeros(6, int), csr_array(alpha[None]), 3, 0.05), [0])
-        share = alpha[bench.federation.mine].sum()
-        optimizer = torch.optim.SGD(bench.model.parameters(), 0.05, 0.9)
+    with set_up(ARRAYS, *overrides) as setup:
+        alpha = setup.data.federation.sizes / setup.data.federation.sizes.sum()
+        trainer = trainer_of(
+            setup, Job("t", np.zeros(6, int), csr_array(alpha[None]), 3, 0.05), [0], True
+        )
+        share = alpha[setup.data.federation.mine].sum()
+        optimizer = torch.optim.SGD(setup.architectures.templates[0].parameters(), 0.05, 0.9)
         for step in range(3):
-            wave.step(step)
-            rows = wave.batches.at(step).rows[0]
-            logits = bench.model(bench.inputs(bench.train, rows))
-            loss = torch.nn.functional.cross_entropy(logits, bench.train.y[rows], reduction="sum")
+            trainer.step(step)
+            rows = trainer.batches.at(step).rows[0]
+            logits = setup.architectures.templates[0](setup.data.inputs(setup.data.train, rows))
+            loss = torch.nn.functional.cross_entropy(
+                logits, setup.data.train.y[rows], reduction="sum"
+            )
             optimizer.zero_grad()
             (loss / 32 / share).backward()
             optimizer.step()
-    own = torch.nn.utils.parameters_to_vector(bench.model.parameters()).detach()
-    torch.testing.assert_close(wave.cohort.parameters[0], sum(world.allgather(share * own)))
+    own = torch.nn.utils.parameters_to_vector(
+        setup.architectures.templates[0].parameters()
+    ).detach()
+    torch.testing.assert_close(trainer.stack.parameters[0], sum(world.allgather(share * own)))
 
 
 def batch_norm(world):
-    with bench_for(ARRAYS, "model=own_models:input_statistics", "train.batch=60") as bench:
-        wave = Wave(
-            bench, Job("t", np.zeros(6, int), csr_array(np.full((1, 6), 1 / 6)), 5, 0.05), [0]
+    with set_up(ARRAYS, "model=own_models:input_statistics", "train.batch=60") as setup:
+        trainer = trainer_of(
+            setup, Job("t", np.zeros(6, int), csr_array(np.full((1, 6), 1 / 6)), 5, 0.05), [0]
         )
         expected = torch.zeros(8)
         for step in range(5):
-            wave.step(step)
-            x = bench.inputs(bench.train, wave.batches.at(step).rows[0])
+            trainer.step(step)
+            x = setup.data.inputs(setup.data.train, trainer.batches.at(step).rows[0])
             expected = (expected + torch.cat(world.allgather(x)).mean(0)) / 2
-    layer = wave.cohort.models[0][0]
+    layer = trainer.stack.models[0][0]
     torch.testing.assert_close(layer.running_mean, expected)
     assert layer.num_batches_tracked == 5
     assert len({tuple(v.tolist()) for v in world.allgather(layer.running_var)}) == 1
-    with bench_for(ARRAYS, "model=own_models:normalised", "train.batch=3") as bench:
-        assert trained(bench, 10).cohort.parameters.isfinite().all()
+    with set_up(ARRAYS, "model=own_models:normalised", "train.batch=3") as setup:
+        assert trained(setup, 10, pinned=True).stack.parameters.isfinite().all()
 
 
-def thousands_of_groups(world):
-    """3,000 models that all need every rank: more than an MPI library has communicators."""
-    with bench_for(ARRAYS, "model.hidden=[]") as bench:
-        job = Job("t", np.zeros(6, int), csr_array(np.full((3000, 6), 1 / 6)), 1, 0.05)
-        for first in range(0, 3000, 60):
-            wave = Wave(bench, job, list(range(first, first + 60)))
-            wave.step(0)
-            assert wave.shared == 60
-    assert len(set(world.allgather(float(wave.cohort.parameters.sum())))) == 1
+def thousands_of_teams(world):
+    """More than an MPI library has communicators."""
+    everyone = Team.of(connect(world, torch.device("cpu")))
+    for number in range(2100):
+        ranks = [(0, 1), (0, 2), (1, 2)][number % 3]
+        with formed([ranks], everyone) as team:
+            assert team.world.size == (2 if world.rank in ranks else 1)
 
 
 def own_files_only(world):
@@ -179,17 +220,80 @@ def one_clients_nan(world):
         np.savez("clients/c4.npz", **stored)
     world.rest()
     for method in ("local", "centralized"):
-        with pytest.raises(aclmpi.InputError, match="client 'c4' is NaN"):
+        with slow_steps(), pytest.raises(aclmpi.InputError, match="client 'c4' is NaN"):
             aclmpi.run(ARRAYS | {"model": "own_models:Rooted", "methods": method})
+
+
+def different_copies(world):
+    """Rank 1 comes to read a client that changed after its owner had read it."""
+    world.on_root(lambda: write_clients("changing"))
+    with set_up({"data": {"source": "arrays", "path": "changing"}}) as setup:
+        world.on_root(lambda: write_clients("changing", noise=0.8))
+        with pytest.raises(aclmpi.InputError, match=r"different data for client 'c\d'"):
+            setup.data.borrow(np.arange(6))
+
+
+def every_source_can_be_borrowed(world):
+    """What a rank borrows is checked against its owner's hash, so any difference would raise."""
+    for name, data in json.loads(Path("sources.json").read_text()).items():
+        config = {"data": data, "methods": ["centralized"], "model": "mlp", "train": {"steps": 8}}
+        with set_up(config) as setup:
+            federation = setup.data.federation
+            assert len(federation.mine) < len(federation.names)
+            setup.data.borrow(np.arange(len(federation.names)))
+            assert len(federation.train.y) == federation.sizes.sum(), name
+            assert len(federation.test.y) == federation.test_sizes.sum(), name
+
+
+def interrupted_teams(world):
+    """Stopped again and again, at steps that differ between the ranks."""
+    for name, config in json.loads(Path("interrupted.json").read_text()).items():
+        with slow_steps():
+            whole = aclmpi.run(config, f"{name}-whole")
+            attempts = 0
+            while not stopped_after(3 + 2 * world.rank + attempts, config, name):
+                attempts += 1
+                if attempts == 2:
+                    world.on_root(lambda name=name: shutil.copytree(name, f"{name}-stopped"))
+        resumed = json.loads(Path(name, "results.json").read_text())
+        assert attempts > 2 and largest_difference(name, f"{name}-whole") == 0
+        for method, found in whole["methods"].items():
+            assert resumed["methods"][method]["per_client"] == found["per_client"]
+            for curve, points in found["curves"].items():
+                np.testing.assert_allclose(
+                    resumed["methods"][method]["curves"][curve], points, atol=1e-4
+                )
+
+
+def stopped_after(steps, config, out):
+    """Whether the run finished, with a signal to this rank after so many of its steps."""
+    taken, real = itertools.count(1), Loop._pauses
+
+    def pauses(*arguments):
+        if next(taken) == steps:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        return real(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Loop, "_pauses", pauses)
+        patch.setattr("aclmpi.engine.loop.POLL_SECONDS", 0)
+        try:
+            aclmpi.run(config, out, resume=True)
+        except aclmpi.RunError as error:
+            assert "Stopped by SIGUSR1" in str(error)
+            return False
+    return True
 
 
 def run_configs(world):
     for out, config in json.loads(Path("configs.json").read_text()).items():
-        aclmpi.run(config, f"{out}-{world.size}")
+        with slow_steps():
+            aclmpi.run(config, f"{out}-{world.size}")
 
 
 if __name__ == "__main__":
-    with guard(World()):
+    with guard(World()), pytest.MonkeyPatch.context() as outer:
+        outer.setattr("aclmpi.reports.pages.write_report", lambda runs, path: None)  # slow
         for name in sys.argv[1:]:
             globals()[name](World())
             if World().is_root:

@@ -4,10 +4,12 @@ import copy
 
 import numpy as np
 import torch
-from support import bench_for
+from scipy.sparse import csr_array
+from support import set_up
 
-from aclmpi.engine.batches import Batches
-from aclmpi.engine.stepwise import Job, Wave
+from aclmpi.engine.batches import Batches, Member
+from aclmpi.engine.jobs import Job
+from aclmpi.engine.stepwise import GroupTrainer
 
 WEIGHTS = np.array(
     [
@@ -20,26 +22,35 @@ GROUPS = np.array([0, 0, 2, 1, 1, 1])
 
 
 def job(steps, label_prior=False):
-    from scipy.sparse import csr_array
-
     return Job("test", GROUPS, csr_array(WEIGHTS), steps, 0.05, label_prior)
 
 
-def trained(bench, steps, label_prior=False):
-    wave = Wave(bench, job(steps, label_prior), [0, 1, 2])
+def trainer_of(setup, job, models, pinned=False, start=None):
+    """For a team of all ranks. Unless `pinned`, each of them reads every client."""
+    config, data, architectures, everyone = setup
+    if not pinned:
+        data.borrow(np.arange(len(job.groups)))
+    holders = data.federation.owners if pinned else None
+    return GroupTrainer(job, models, architectures, data, everyone, config.train, holders, start)
+
+
+def trained(setup, steps, label_prior=False, pinned=False):
+    trainer = trainer_of(setup, job(steps, label_prior), [0, 1, 2], pinned)
     for step in range(steps):
-        wave.step(step)
-    return wave
+        trainer.step(step)
+    return trainer
 
 
 def plain_training(config, overrides, steps, label_prior=False):
     """The three models after `steps`, each with its last gradient. Only the batches are ours."""
-    with bench_for(config, *overrides) as bench:
-        train, data, models = bench.config.train, bench.federation, []
-        x = (bench.train.x - bench.train.x.mean(0)) / bench.train.x.std(0, correction=0)
-        batches = Batches(bench, job(steps).weights, [0, 1, 2])
+    with set_up(config, *overrides) as setup:
+        train, data, models = setup.config.train, setup.data.federation, []
+        x = (setup.data.train.x - setup.data.train.x.mean(0)) / setup.data.train.x.std(
+            0, correction=0
+        )
+        batches = Batches(job(steps), [0, 1, 2], Member(), setup.data, train, 0)
         for k, alpha in enumerate(WEIGHTS):
-            model = copy.deepcopy(bench.model)
+            model = copy.deepcopy(setup.architectures.templates[0])
             decay = train.weight_decay
             decay = 5 * (alpha**2 / data.sizes).sum() if decay == "auto" else decay
             optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9, weight_decay=decay)
@@ -48,13 +59,13 @@ def plain_training(config, overrides, steps, label_prior=False):
                 batch = batches.at(step)
                 drawn = batch.rows[k, : batch.counts[k]]
                 optimizer.zero_grad()
-                for client in bench.train.slots[drawn].unique():
-                    rows = drawn[bench.train.slots[drawn] == client]
+                for client in setup.data.train.slots[drawn].unique():
+                    rows = drawn[setup.data.train.slots[drawn] == client]
                     share = alpha[client] if train.gradient == "exact" else len(rows) / train.batch
                     counts = torch.from_numpy(data.label_counts[client]).float()
                     logits = model(x[rows]) + label_prior * (counts + 0.5).log()
                     (
-                        share * torch.nn.functional.cross_entropy(logits, bench.train.y[rows])
+                        share * torch.nn.functional.cross_entropy(logits, setup.data.train.y[rows])
                     ).backward()
                 optimizer.step()
                 schedule.step()

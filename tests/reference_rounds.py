@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 
-from aclmpi.seeding import stream
 from aclmpi.engine.local import epoch_batches
-from aclmpi.engine.rounds import ClientSampler
+from aclmpi.engine.sampling import ClientSampler
+from aclmpi.seeding import stream
 
 
 def centred_kernel(z, kernel="linear"):
@@ -25,14 +25,20 @@ def plain_cka(z, targets, weights, kernel="linear"):
 
 
 class Serial:
-    def __init__(self, bench, partners=None):
-        self.fed, self.sizes, self.partners = bench.config.fed, bench.federation.sizes, partners
-        self.x = bench.federation.encoding.prepare(bench.train.x)
+    def __init__(self, setup, partners=None):
+        self.fed, self.sizes, self.partners = (
+            setup.config.fed,
+            setup.data.federation.sizes,
+            partners,
+        )
+        self.x = setup.data.federation.encoding.prepare(setup.data.train.x)
         split = self.sizes.tolist()
-        self.data = list(zip(self.x.split(split), bench.train.y.split(split), strict=True))
-        self.initial = [bench.models[kind] for kind in bench.kinds]
-        lottery = ClientSampler(self.sizes, self.fed.share, 0)
-        self.rounds = [(number, lottery.draw(number).tolist()) for number in range(self.fed.rounds)]
+        self.data = list(zip(self.x.split(split), setup.data.train.y.split(split), strict=True))
+        self.initial = [
+            setup.architectures.templates[kind] for kind in setup.architectures.of_client
+        ]
+        sampler = ClientSampler(self.sizes, self.fed.share, 0)
+        self.rounds = [(number, sampler.draw(number).tolist()) for number in range(self.fed.rounds)]
 
     def trained(self, start, client, number, penalty=None, phases=None):
         model, fed, (x, y) = copy.deepcopy(start), self.fed, self.data[client]

@@ -17,11 +17,13 @@ import pytest
 import yaml
 from safetensors.torch import load_file
 
-from aclmpi.config import load_config
 from aclmpi.app.console import Console
-from aclmpi.distributed.world import World
 from aclmpi.app.preparation import prepared
+from aclmpi.config import load_config
+from aclmpi.distributed.world import World
+from aclmpi.methods.registry import METHODS
 
+IN_ROUNDS = [name for name, method in METHODS.items() if method.rounds]
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 BIN = Path(sys.executable).parent
@@ -87,9 +89,9 @@ def largest_difference(one, other):
 
 
 @contextmanager
-def bench_for(config, *overrides):
-    with prepared(load_config(config, overrides), World(), Console(False)) as bench:
-        yield bench
+def set_up(config, *overrides):
+    with prepared(load_config(config, overrides), World(), Console(False)) as setup:
+        yield setup
 
 
 def blobs(rng, size, shift=0, classes=3, width=8, noise=0.7):

@@ -116,8 +116,12 @@ class CifarBinary:
         return np.concatenate(labels)
 
     def images(self, rows: np.ndarray) -> np.ndarray:
+        width = self.label_bytes + CIFAR_PIXELS
         with opened(self.path) as file:
-            picked, _ = _pick(file, self.path, self.label_bytes + CIFAR_PIXELS, rows)
+            if self.path.suffix == ".bin":  # not compressed, so the other rows can be skipped
+                picked = np.memmap(self.path, mode="r").reshape(-1, width)[rows].view(np.ndarray)
+            else:
+                picked, _ = _pick(file, self.path, width, rows)
         return _from_planes(picked[:, self.label_bytes :])
 
 

@@ -4,10 +4,9 @@ import ctypes
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -89,21 +88,31 @@ class Reducer:
         """Begin a sum that `finish` completes. MPI advances it only during these calls."""
         self._start(tensor, blocking=False)
 
-    def scatter_sum(self, tensor: Tensor, own: Tensor, counts: np.ndarray) -> None:
-        """`own` gets this rank's slice of the sum. Rank r's slice has `counts[r]` values."""
-        began = time.perf_counter()
-        self.world.comm.Reduce_scatter(tensor.numpy(), own.numpy(), counts)
-        self._count(tensor, 1, began)
+    def scatter_sum(self, slices: Sequence[Tensor], scratch: Tensor) -> None:
+        """Reduce-scatter: rank r's `slices[r]` becomes the sum of all ranks' `slices[r]`.
 
-    def gather_slices(self, tensor: Tensor, counts: np.ndarray) -> None:
-        """Give every rank the slice of `tensor` that each other rank has."""
-        began = time.perf_counter()
-        self.world.comm.Allgatherv(self.world.mpi.IN_PLACE, (tensor.numpy(), counts))
-        self._count(tensor, 1, began)
-
-    def _count(self, tensor: Tensor, passes: int, began: float) -> None:
-        self.bytes_sent += passes * tensor.nbytes * (1 - 1 / self.world.size)
+        This and `gather_slices` go pair by pair, since the libraries' own copy every slice once
+        more, and take 1.7 times as long between two ranks.
+        """
+        began, own = time.perf_counter(), slices[self.world.rank]
+        for to, source in self._pairs():
+            arriving = scratch[: len(own)]
+            self.world.comm.Sendrecv(slices[to].numpy(), to, 0, arriving.numpy(), source)
+            own += arriving
+            self.bytes_sent += slices[to].nbytes
         self.communication += time.perf_counter() - began
+
+    def gather_slices(self, slices: Sequence[Tensor]) -> None:
+        """Allgather: every rank gets rank r's `slices[r]`."""
+        began, own = time.perf_counter(), slices[self.world.rank]
+        for to, source in self._pairs():
+            self.world.comm.Sendrecv(own.numpy(), to, 0, slices[source].numpy(), source)
+            self.bytes_sent += own.nbytes
+        self.communication += time.perf_counter() - began
+
+    def _pairs(self) -> list[tuple[int, int]]:
+        rank, size = self.world.rank, self.world.size
+        return [((rank + step) % size, (rank - step) % size) for step in range(1, size)]
 
     def _start(self, tensor: Tensor, blocking: bool) -> None:
         if self.world.size == 1 or tensor.numel() == 0:
@@ -129,7 +138,8 @@ class Reducer:
                 mpi.Request.Testall(self._requests)
         if buffer is not tensor:
             self._pending.append(lambda: tensor.copy_(buffer, non_blocking=True))
-        self._count(buffer, 2, began)
+        self.bytes_sent += 2 * buffer.nbytes * (1 - 1 / self.world.size)
+        self.communication += time.perf_counter() - began
 
     def finish(self) -> None:
         began = time.perf_counter()

@@ -1,6 +1,5 @@
 """How a team divides the update of its flat buffers, which are (models, parameters)."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,10 +19,9 @@ class Replicated:
         """Views of what this rank updates. A buffer with one column has a value for each model."""
         return [flat]
 
-    def summed(self, flat: Tensor) -> list[Tensor]:
-        """Collective: this rank's parts of the sum over the team."""
+    def sum(self, flat: Tensor) -> None:
+        """Collective: make this rank's parts the sum over the team."""
         self.reducer.sum(flat)
-        return [flat]
 
     def share(self, flat: Tensor) -> None:
         """Collective: fill in the parts that the other ranks updated."""
@@ -32,28 +30,25 @@ class Replicated:
 class Sharded(Replicated):
     """Each rank updates a slice: reduce-scatter, update, allgather. For buffers on the host."""
 
-    def __init__(self, reducer: Reducer, models: int, width: int) -> None:
+    def __init__(self, reducer: Reducer, width: int) -> None:
         super().__init__(reducer)
-        world, longest = reducer.world, max(reducer.world.size, reducer.world.chunk_bytes // 4)
-        self._chunks = []
-        for first in range(0, width, longest):
-            last = min(first + longest, width)
-            edges = first + np.arange(world.size + 1) * (last - first) // world.size
-            own = slice(*edges[world.rank : world.rank + 2].tolist())
-            self._chunks += [(k, slice(first, last), own, np.diff(edges)) for k in range(models)]
-        self._sums = [torch.empty(1, own.stop - own.start) for _, _, own, _ in self._chunks]
+        self._pieces = -(-4 * width // reducer.world.chunk_bytes)  # each short enough to send
+        self._scratch = torch.empty(width // self._pieces // reducer.world.size + 2)
 
     def parts(self, flat: Tensor) -> list[Tensor]:
-        return [
-            flat[k : k + 1, own if flat.shape[1] > 1 else slice(None)]
-            for k, _, own, _ in self._chunks
-        ]
+        if flat.shape[1] == 1:
+            return [row[None] for row in flat for _ in range(self._pieces)]
+        return [slices[self.reducer.world.rank][None] for slices in self._slices(flat)]
 
-    def summed(self, flat: Tensor) -> list[Tensor]:
-        for (k, span, _, counts), target in zip(self._chunks, self._sums, strict=True):
-            self.reducer.scatter_sum(flat[k, span], target, counts)
-        return self._sums
+    def sum(self, flat: Tensor) -> None:
+        for slices in self._slices(flat):
+            self.reducer.scatter_sum(slices, self._scratch)
 
     def share(self, flat: Tensor) -> None:
-        for k, span, _, counts in self._chunks:
-            self.reducer.gather_slices(flat[k, span], counts)
+        for slices in self._slices(flat):
+            self.reducer.gather_slices(slices)
+
+    def _slices(self, flat: Tensor) -> list[tuple[Tensor, ...]]:
+        """For each piece of each model, every rank's slice."""
+        pieces = (piece for row in flat for piece in row.tensor_split(self._pieces))
+        return [piece.tensor_split(self.reducer.world.size) for piece in pieces]

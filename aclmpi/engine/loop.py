@@ -62,11 +62,7 @@ class Loop:
             if assignment.first:
                 numbers = list(waiting) if work.job.rounds else assignment.models
                 work.restore({number: load(waiting.pop(number).data) for number in numbers})
-        try:
-            self._train(work, assignment, team)
-        except Diverged as error:
-            self.coordinator.failure = error
-            self.coordinator.meet()
+        self._train(work, assignment, team)
         if assignment.successor is not None:
             for snapshot in self._snapshots(work, assignment.last):
                 self.coordinator.hand_over(snapshot, assignment.successor)
@@ -83,10 +79,14 @@ class Loop:
         while done < assignment.last:
             first, began = done, time.perf_counter()
             done = min(first + interval, assignment.last, next(m for m in marks if m > first))
-            with self._timed("train", team):
-                for step in range(first, done):
-                    work.step(step)
-                self._tally.losses += work.settle(done)
+            try:
+                with self._timed("train", team):
+                    for step in range(first, done):
+                        work.step(step)
+                    self._tally.losses += work.settle(done)
+            except Diverged as error:
+                self.coordinator.failure = error
+                self.coordinator.meet()  # which raises it on every rank
             pace = (time.perf_counter() - began) / (done - first)
             self._tally.steps += (done - first) * len(assignment.models) * team.world.is_root
             if done in marks:

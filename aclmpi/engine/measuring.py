@@ -75,7 +75,7 @@ def finish(device: torch.device) -> None:
 class _Probe:
     def __init__(self, workload: Workload, data: ClientData, alone: Team, seconds: float) -> None:
         self.workload, self.data, self.alone, self.seconds = workload, data, alone, seconds
-        mine = data.federation.mine
+        mine, self.quick = data.federation.mine, seconds <= QUICK_SECONDS
         self.client = int(mine[workload.sizes[mine].argmax()])
 
     def timings(self, calls: Mapping[Any, Callable[[], object]]) -> dict[Any, np.ndarray]:
@@ -93,7 +93,7 @@ class _Probe:
 
     def typical(self, timings: np.ndarray) -> float:
         """A few timings are spoilt by one interruption, and many should count their share."""
-        return float(np.median(timings) if self.seconds <= QUICK_SECONDS else timings.mean())
+        return float(np.quantile(timings, 0.25) if self.quick else timings.mean())
 
     def trainer(self, architecture: int, count: int) -> GroupTrainer:
         clients = len(self.workload.sizes)
@@ -133,11 +133,10 @@ class _Probe:
         for count in counts:
             stacked = self.trainer(architecture, count)
             calls["stack", count] = partial(step, stacked, stacked.batches)
-        calls["update"] = partial(trainer.update, [trainer.stack.gradients], 0)
+        calls["update"] = partial(trainer.update, 0)
         values = data.train.x[0].numel()
-        tested = int(
-            np.clip(workload.test_sizes.mean(), 1, max(8, BATCH_VALUES[data.device.type] // values))
-        )
+        room = 8 if self.quick else max(8, BATCH_VALUES[data.device.type] // values)
+        tested = int(np.clip(workload.test_sizes.mean(), 1, room))
         rows = data.on_device(np.arange(tested) % len(data.train.x))
         calls["score"] = partial(
             in_batches, model, rows, values, lambda part: model(data.inputs(data.train, part))

@@ -60,8 +60,9 @@ class GroupTrainer:
         count, width = self.stack.parameters.shape
         self.layout = Replicated(team.reducer)
         if shards(width, member.size, data.device, config) and not team.reducer.by_torch:
-            self.layout = Sharded(team.reducer, count, width)
+            self.layout = Sharded(team.reducer, width)
         self._parts = self.layout.parts(self.stack.parameters)
+        self._gradients = self.layout.parts(self.stack.gradients)
         self.optimiser: Optimiser = Sgd(self._parts, config.momentum)
         # Where weight decay pulls, if not to 0.
         self._anchors = [part.clone() for part in self._parts if start and config.weight_decay]
@@ -94,7 +95,9 @@ class GroupTrainer:
             reducer.finish()
         elif apart:
             gradients.div_(self._share.clamp(min=1e-30))
-        self.update([gradients] if overlap or apart else self.layout.summed(gradients), step)
+        else:
+            self.layout.sum(gradients)
+        self.update(step)
         self.layout.share(self.stack.parameters)
         if (step + 1) % config.local_steps == 0 or step + 1 == self.job.steps:
             self.buffers.combine()
@@ -102,15 +105,15 @@ class GroupTrainer:
                 for (flat,) in (self._parts, *self.optimiser.state.values()):
                     reducer.sum(flat.mul_(self._share))
 
-    def update(self, gradients: list[Tensor], step: int) -> None:
-        for i, part in enumerate(gradients):
+    def update(self, step: int) -> None:
+        for i, part in enumerate(self._gradients):
             if self.config.weight_decay:
                 part.addcmul_(self._parts[i], self._decays[i])
             if self._anchors:
                 part.addcmul_(self._anchors[i], self._decays[i], value=-1)
             torch.maximum(self._broken, 1 - part.sum().isfinite().float(), out=self._broken)
         self._steps_broken += self._broken
-        self.optimiser.step(gradients, self._rate(step), skip=self._broken)
+        self.optimiser.step(self._gradients, self._rate(step), skip=self._broken)
 
     def settle(self, done: int) -> np.ndarray:
         world, names = self.team.world, self.data.federation.names

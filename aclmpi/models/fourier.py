@@ -1,7 +1,7 @@
 """A 5×5 convolution that a CPU computes in the Fourier domain, as real matrix products.
 
 A direct convolution already runs at the processor's peak, so only less arithmetic helps. On
-the small maps of the built-in networks, this needs about a third as much.
+the small maps of the built-in networks, this needs about two fifths as much.
 """
 
 import math
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 # Below these, transforming the kernels or the maps costs more than it saves.
-MIN_BATCH = 12
+MIN_BATCH = 6
 MIN_CHANNELS = 32
 MAX_SIDE = 16
 
@@ -20,13 +20,15 @@ MAX_SIDE = 16
 class Transforms(NamedTuple):
     """Real matrices for a 2-D transform, one axis at a time.
 
-    Each frequency has three real planes, so that a complex product takes three real ones:
-    (a + ib)(c + id) = [c(a + b) − b(c + d)] + i[c(a + b) + a(d − c)].
+    A complex product is two real ones: (a + ib)(c + id) has the parts (a, b) c + (−b, a) d.
+    Three would do, but the transformed kernels would be half as large again, and their cost
+    does not shrink with the batch when a team shares it.
     """
 
     rows: Tensor
-    columns: Tensor
-    kernel: Tensor
+    columns: Tensor  # (2, ...): to (a, b), and to (−b, a)
+    kernel_rows: Tensor
+    kernel_columns: Tensor  # (2, ...): to c, and to d
     columns_back: Tensor
     rows_back: Tensor
 
@@ -44,23 +46,23 @@ def _transforms(side: int, kernel: int, padding: int, dtype: torch.dtype) -> Tra
     inputs, outputs = torch.arange(side), torch.arange(side + 2 * padding - kernel + 1)
     taps = padding - torch.arange(kernel)
 
-    down = _waves(half, inputs, period)
-    rows = torch.stack([down.real, down.imag], 1).flatten(0, 1)
-    across = _waves(period, inputs, period)
-    across = torch.cat([across, 1j * across], 1)
-    columns = torch.cat([across.real + across.imag, across.real, across.imag])
+    def parts(waves: Tensor) -> Tensor:
+        return torch.stack([waves.real, waves.imag], 1).flatten(0, 1)
 
-    both = torch.einsum("ki,lj->klij", _waves(half, taps, period), _waves(period, taps, period))
-    c, d = both.real.flatten(2), both.imag.flatten(2)
-    planes = torch.cat([c, d - c, c + d], 1).flatten(0, 1)
+    rows, kernel_rows = (parts(_waves(half, at, period)) for at in (inputs, taps))
+    across, along = (_waves(period, at, period) for at in (inputs, taps))
+    across, along = (torch.cat([waves, 1j * waves], 1) for waves in (across, along))
+    columns = torch.stack([parts(across), parts(1j * across)])
+    kernel_columns = torch.stack([along.real, along.imag])
 
     back = _waves(period, -outputs, period).T / period
-    back = torch.cat([(1 + 1j) * back, 1j * back, -back], 1)
+    back = torch.stack([back, 1j * back], 2).flatten(1)
     columns_back = torch.cat([back.real, back.imag])
     mirrored = torch.tensor([1 if 2 * k % period == 0 else 2 for k in range(half)])
     up = _waves(half, -outputs, period).T * mirrored / period
     rows_back = torch.stack([up.real, -up.imag], 2).flatten(1)
-    return Transforms(*(m.to(dtype) for m in (rows, columns, planes, columns_back, rows_back)))
+    matrices = (rows, columns, kernel_rows, kernel_columns, columns_back, rows_back)
+    return Transforms(*(matrix.to(dtype) for matrix in matrices))
 
 
 def fourier_conv2d(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
@@ -70,11 +72,14 @@ def fourier_conv2d(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Ten
     t = _transforms(side, kernel, padding, x.dtype)
     half, out = len(t.rows) // 2, len(t.rows_back)
 
+    def across(matrix: Tensor, values: Tensor) -> Tensor:
+        return torch.bmm(matrix.expand(half, -1, -1), values.view(half, matrix.shape[1], -1))
+
     x = t.rows @ x.permute(2, 3, 0, 1).reshape(side, -1)
-    x = torch.bmm(t.columns.expand(half, -1, -1), x.view(half, 2 * side, -1))
-    w = t.kernel @ weight.permute(2, 3, 1, 0).reshape(kernel * kernel, -1)
-    y = torch.bmm(x.view(-1, batch, channels), w.view(-1, channels, filters))
-    y = torch.bmm(t.columns_back.expand(half, -1, -1), y.view(half, -1, batch * filters))
+    w = t.kernel_rows @ weight.permute(2, 3, 1, 0).reshape(kernel, -1)
+    plain, turned = (across(matrix, x).view(-1, 2 * batch, channels) for matrix in t.columns)
+    real, imaginary = (across(m, w).view(-1, channels, filters) for m in t.kernel_columns)
+    y = across(t.columns_back, torch.bmm(plain, real).baddbmm_(turned, imaginary))
     y = (t.rows_back @ y.view(2 * half, -1)).view(out, out, batch, filters)
     return y.permute(2, 0, 1, 3).contiguous().add_(bias).permute(0, 3, 1, 2)
 

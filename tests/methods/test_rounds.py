@@ -2,17 +2,17 @@ import numpy as np
 import pytest
 import torch
 from reference_rounds import Serial, plain_cka
-from support import bench_for, blobs, read_json, save_client, stored_models
+from support import IN_ROUNDS, blobs, read_json, save_client, set_up, stored_models
 
 import aclmpi
-from aclmpi.methods import IN_ROUNDS
-from aclmpi.methods.alignment import Alignment
-from aclmpi.planning.plan import by_size
 from aclmpi.distributed.placement import place
-from aclmpi.methods.cka import cka
+from aclmpi.engine.jobs import Job
 from aclmpi.engine.local import epoch_batches
-from aclmpi.engine.rounds import ClientSampler, play_round
-from aclmpi.engine.stepwise import Job
+from aclmpi.engine.sampling import ClientSampler, Hosting
+from aclmpi.methods.alignment import Alignment
+from aclmpi.methods.cka import cka
+from aclmpi.methods.registry import METHODS
+from aclmpi.planning.plan import by_size
 
 FED = {
     "rounds": 3,
@@ -39,6 +39,15 @@ def run(config, method, out="r", alignment=None, **fed):
     return config, aclmpi.run(config, out)
 
 
+def method_of(setup, name):
+    config, data, architectures, everyone = setup
+    groups, sizes = np.arange(6), data.federation.sizes
+    job = Job(name, groups, by_size(groups, sizes), 2, 0.1)
+    return METHODS[name].rounds(
+        job, architectures, data, everyone, config, Hosting(sizes, 1, None, sizes)
+    )
+
+
 def check_stored(method, expected, out="r"):
     stored = [state for name, state in stored_models(out).items() if name.startswith(f"{method}/")]
     assert len(stored) == len(expected)
@@ -52,16 +61,16 @@ def check_stored(method, expected, out="r"):
 @pytest.mark.parametrize("method", ["fedavg", "fedprox", "fedrep", "ifca", "fedhenn"])
 def test_each_method_matches_its_serial_reference(arrays, method, model):
     config, _ = run(arrays | {"model": model, "plan": {"groups": 2}}, method)
-    with bench_for(config) as bench:
-        check_stored(method, getattr(Serial(bench), method)(*[2] * (method == "ifca")))
+    with set_up(config) as setup:
+        check_stored(method, getattr(Serial(setup), method)(*[2] * (method == "ifca")))
 
 
 @pytest.mark.parametrize("method", ["fedavg", "fedprox", "fedrep", "fedhenn"])
 def test_plain_sgd_on_a_large_dense_layer_matches_too(arrays, method):
     model = {"name": "mlp", "hidden": [400, 400]}
     config, _ = run(arrays | {"model": model}, method, momentum=0, weight_decay=0, rounds=2)
-    with bench_for(config) as bench:
-        check_stored(method, getattr(Serial(bench), method)())
+    with set_up(config) as setup:
+        check_stored(method, getattr(Serial(setup), method)())
 
 
 @pytest.mark.parametrize(
@@ -70,9 +79,9 @@ def test_plain_sgd_on_a_large_dense_layer_matches_too(arrays, method):
 def test_mixed_architectures_match_the_serial_reference(arrays, kernel, partners):
     arrays |= {"models": MIXED, "plan": {"divergence": "conditional"}}
     config, _ = run(arrays, "fedhenn-hetero", alignment={"kernel": kernel, "partners": partners})
-    with bench_for(config) as bench:
+    with set_up(config) as setup:
         weights = np.load("r/plan.npz")["weights"] if partners else None
-        check_stored("fedhenn-hetero", Serial(bench, weights).fedhenn_hetero())
+        check_stored("fedhenn-hetero", Serial(setup, weights).fedhenn_hetero())
     assert not partners or weights[:3, 3:].sum() < 0.3
 
 
@@ -112,7 +121,7 @@ def test_an_epoch_shows_each_example_once():
     assert (batches[:, 0] >= 0).all() and batches[:3].tolist() != batches[3:].tolist()
 
 
-def test_the_lottery_is_fair_and_balanced():
+def test_the_sampler_is_fair_and_balanced():
     sizes = np.full(100, 50)
     draws = np.array([ClientSampler(sizes, 0.1, 0).draw(number) for number in range(2000)])
     assert (
@@ -124,24 +133,29 @@ def test_the_lottery_is_fair_and_balanced():
 @pytest.mark.parametrize("name", ["fedrep", "fedhenn", "fedhenn-hetero"])
 def test_only_clients_that_took_part_keep_anything_and_absent_ones_do_not_count(arrays, name):
     def after_two_rounds(spoil):
-        with bench_for(arrays | {"fed": FED}) as bench:
-            groups = np.arange(6)
-            method = IN_ROUNDS[name](
-                bench, Job(name, groups, by_size(groups, bench.federation.sizes), 2, 0.1)
-            )
-            play_round(method, 0, np.array([0, 1]))
+        with set_up(arrays | {"fed": FED}) as setup:
+            method = method_of(setup, name)
+            method.play(0, np.array([0, 1]))
             method.personal[0] *= 1 + spoil
-            play_round(method, 1, np.array([1, 4]))
+            method.play(1, np.array([1, 4]))
             return method
 
     method, spoilt = after_two_rounds(0), after_two_rounds(9)
-    width = 64 * 3 + 3 if name == "fedrep" else len(method.crews[0].initial)
+    width = 64 * 3 + 3 if name == "fedrep" else len(method.trainers[0].initial)
     assert {c: v.untyped_storage().nbytes() for c, v in method.personal.items()} == dict.fromkeys(
         [0, 1, 4], 4 * width
     )
     assert torch.equal(method.shared, spoilt.shared) and torch.equal(
         method.personal[4], spoilt.personal[4]
     )
+
+
+def test_a_head_is_never_summed_with_another_clients(arrays):
+    with set_up(arrays | {"fed": FED}) as setup:
+        method = method_of(setup, "fedrep")
+        method.play(0, np.array([0, 1]))
+    body, head = method.shared[0].split([8 * 64 + 64, 64 * 3 + 3])
+    assert body.all() and not head.any() and method.personal[0].all()
 
 
 def test_ifca_recovers_four_rotations():
@@ -155,24 +169,29 @@ def test_ifca_recovers_four_rotations():
 def test_the_alignment_set_can_come_from_a_public_file(arrays):
     np.save("public.npy", np.full((20, 8), 1e6))
     fed = {"alignment": {"path": "public.npy", "size": 15, "schedule": "linear"}}
-    with bench_for(arrays | {"fed": fed}) as bench:
-        alignment = Alignment(bench, 3)
+    with set_up(arrays | {"fed": fed}) as setup:
+        alignment = Alignment(method_of(setup, "fedhenn"), 3)
     assert alignment.x.tolist() == [[10] * 8] * 15 and alignment.eta == pytest.approx(0.04)
 
 
 def test_a_penalty_at_every_fourth_step_has_the_same_mean_strength(arrays):
     def mean(every):
-        with bench_for(arrays | {"fed": {"alignment": WHOLE_SET | {"every": every}}}) as bench:
-            alignment = Alignment(bench, 0)
+        with set_up(arrays | {"fed": {"alignment": WHOLE_SET | {"every": every}}}) as setup:
+            alignment = Alignment(method_of(setup, "fedhenn"), 0)
             penalty = alignment.penalty(lambda _: ([alignment.x], [1.0]))
-            return sum(penalty(bench.model, 0, step) or 0 for step in range(8)).item() / 8
+            return (
+                sum(
+                    penalty(setup.architectures.templates[0], 0, step) or 0 for step in range(8)
+                ).item()
+                / 8
+            )
 
     assert mean(4) == pytest.approx(mean(1), rel=1e-4) != 0
 
 
 @pytest.mark.parametrize("mixed", [False, True])
 def test_predictions_reproduce_the_scores(arrays, mixed):
-    config = {"methods": list(IN_ROUNDS), "model": "own_models:normalised", "plan": {"groups": 2}}
+    config = {"methods": IN_ROUNDS, "model": "own_models:normalised", "plan": {"groups": 2}}
     if mixed:
         config = {"methods": ["local", "fedhenn-hetero"], "models": MIXED}
     train = {"steps": 20, "label_prior": True, "evaluations": 2}

@@ -6,14 +6,15 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from reference import job, plain_training, trained
-from support import bench_for, blobs, largest_difference, read_json, save_client, stored_models
+from reference import job, plain_training, trained, trainer_of
+from support import blobs, largest_difference, read_json, save_client, set_up, stored_models
 
 import aclmpi
+from aclmpi.engine.batches import Batches, Member, draw
+from aclmpi.engine.jobs import Job
+from aclmpi.engine.stacks import ModelStack
+from aclmpi.models.state import state_of
 from aclmpi.planning.plan import by_size
-from aclmpi.engine.batches import Batches, draw
-from aclmpi.engine.stacks import ModelStack, state_of
-from aclmpi.engine.stepwise import Wave
 
 
 @pytest.mark.parametrize("model", ["mlp", "own_models:plain"], ids=["stacked", "one by one"])
@@ -29,11 +30,11 @@ from aclmpi.engine.stepwise import Wave
 )
 def test_training_matches_plain_pytorch(arrays, model, override, prior):
     overrides = [f"model={model}", override]
-    with bench_for(arrays, *overrides) as bench:
-        wave = trained(bench, 70, prior)
-    assert wave.stacked == (model == "mlp")
+    with set_up(arrays, *overrides) as setup:
+        trainer = trained(setup, 70, prior)
+    assert trainer.stacked == (model == "mlp")
     for ours, plain in zip(
-        wave.cohort.models, plain_training(arrays, overrides, 70, prior), strict=True
+        trainer.stack.models, plain_training(arrays, overrides, 70, prior), strict=True
     ):
         torch.testing.assert_close(ours.state_dict(), plain.state_dict(), atol=2e-5, rtol=0)
 
@@ -47,8 +48,10 @@ def test_a_batch_holds_each_client_in_proportion():
 
 
 def test_centralized_training_weighs_examples_not_clients(arrays):
-    with bench_for(arrays, "train.batch=2000") as bench:
-        batches = Batches(bench, by_size(np.zeros(6, int), bench.federation.sizes), [0])
+    with set_up(arrays, "train.batch=2000") as setup:
+        groups = np.zeros(6, int)
+        pooled = Job("t", groups, by_size(groups, setup.data.federation.sizes), 100, 0.1)
+        batches = Batches(pooled, [0], Member(), setup.data, setup.config.train, 0)
         drawn = np.bincount(np.concatenate([batches.at(step).rows[0] for step in range(100)]))
     assert len(drawn) == 250 and drawn.min() > 680 and drawn.max() < 920
 
@@ -62,11 +65,35 @@ def test_models_of_one_initial_state_share_no_storage():
     assert not torch.equal(first[0].weight, second[0].weight)
 
 
+def test_a_frozen_tensor_exists_once_and_stays_as_it_is(arrays):
+    with set_up(arrays, "model=own_models:frozen") as setup:
+        (template,) = setup.architectures.templates
+        before, stack = template[0].weight.clone(), trained(setup, 5).stack
+    assert len({model[0].weight.data_ptr() for model in (template, *stack.models)}) == 1
+    assert torch.equal(stack.models[1][0].weight, before) and stack.parameters.shape == (3, 51)
+
+
+@pytest.mark.parametrize("gradient", ["sampled", "exact"])
+@pytest.mark.parametrize("size", [2, 3, 5])
+def test_a_team_divides_a_batch_evenly_and_knows_what_each_rank_will_read(arrays, gradient, size):
+    with set_up(arrays, f"train.gradient={gradient}") as setup:
+        train, slots = setup.config.train, setup.data.train.slots
+        members = [Member(), *(Member(place, size) for place in range(size))]
+        whole, *parts = (Batches(job(64), [0], m, setup.data, train, 0) for m in members)
+        for step in range(64):
+            rows = [part.at(step).rows[0] for part in parts]
+            assert torch.equal(torch.cat(rows), whole.at(step).rows[0])
+            assert np.ptp([len(own) for own in rows]) <= 1
+            for member, own in zip(members[1:], rows, strict=True):
+                reads = member.part(job(64), 0, train).clients
+                assert set(slots[own].tolist()) <= set(reads) and len(reads) < 6
+
+
 def test_bf16_follows_fp32_without_being_it(arrays):
-    with bench_for(arrays) as bench:
-        exact = trained(bench, 30).cohort.parameters
-        bench.bf16 = True
-        rounded = trained(bench, 30).cohort.parameters
+    with set_up(arrays) as setup:
+        exact = trained(setup, 30).stack.parameters
+        setup = setup._replace(architectures=replace(setup.architectures, bf16=True))
+        rounded = trained(setup, 30).stack.parameters
     assert rounded.dtype == torch.float32 and 1e-5 < (exact - rounded).abs().max() < 0.03
 
 
@@ -86,10 +113,10 @@ def test_the_same_seed_gives_the_same_bits_and_leaves_the_callers_seed_alone(arr
     assert torch.equal(before, torch.get_rng_state())
 
 
-def test_waves_do_not_change_the_result(arrays, monkeypatch):
-    config = arrays | {"model": "own_models:plain", "methods": ["personalized"]}
+def test_the_size_of_a_stack_does_not_change_the_result(arrays, monkeypatch):
+    config = arrays | {"methods": ["personalized"]}
     whole = aclmpi.run(config, "a")["methods"]["personalized"]
-    monkeypatch.setattr("aclmpi.engine.stepwise.MAX_WAVE", 4)
+    monkeypatch.setattr("aclmpi.engine.architectures.MAX_STACK", 1)
     parted = aclmpi.run(config, "b")["methods"]["personalized"]
     assert largest_difference("a", "b") < 1e-6 and whole["per_client"] == parted["per_client"]
     np.testing.assert_allclose(whole["curves"]["loss"], parted["curves"]["loss"], atol=1e-4)
@@ -132,13 +159,16 @@ def test_finetuning_starts_from_the_centralized_model(arrays):
 
 def test_weight_decay_pulls_a_tuned_model_towards_its_start(arrays):
     def drift(decay):
-        with bench_for(arrays, f"train.weight_decay={decay}") as bench:
-            start = {name: value + 1 for name, value in state_of(bench.model).items()}
-            wave = Wave(bench, replace(job(100), start=start, lr=0.002), [0])
-            first = wave.cohort.parameters.clone()
+        with set_up(arrays, f"train.weight_decay={decay}") as setup:
+            start = {
+                name: value + 1
+                for name, value in state_of(setup.architectures.templates[0]).items()
+            }
+            trainer = trainer_of(setup, replace(job(100), lr=0.002), [0], start=start)
+            first = trainer.stack.parameters.clone()
             for step in range(100):
-                wave.step(step)
-        return (wave.cohort.parameters - first).norm()
+                trainer.step(step)
+        return (trainer.stack.parameters - first).norm()
 
     assert drift(20) < drift(0) / 2
 
@@ -149,10 +179,10 @@ def test_memory_is_flat_over_ten_times_the_usual_steps(arrays):
         objects = len(gc.get_objects())  # first, since its list takes megabytes that malloc keeps
         return psutil.Process().memory_info().rss, objects
 
-    with bench_for(arrays) as bench:
-        wave = Wave(bench, job(5000), [0, 1])
+    with set_up(arrays) as setup:
+        trainer = trainer_of(setup, job(5000), [0, 1])
         for step in range(5000):
-            wave.step(step)
+            trainer.step(step)
             if step == 499:
                 early = used()
         late = used()

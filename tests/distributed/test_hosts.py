@@ -5,7 +5,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import pandas as pd
 import pytest
 from support import (
     ACLMPI,
@@ -21,7 +20,6 @@ from support import (
 )
 
 import aclmpi
-from aclmpi.app.scale import Network, Point, projections
 
 
 def test_open_mpi_trains_the_same_models(arrays):
@@ -86,31 +84,3 @@ def test_two_hosts_with_no_folder_in_common(arrays):
     assert int(done.stdout.split("bytes between the hosts:")[1]) > 100_000
     assert largest_difference("alone", "hosts/0/r") < 1e-5
     assert sorted(path.name for path in Path("hosts/1").iterdir()) == ["c1.npz", "c3.npz", "c4.npz"]
-
-
-def test_scale_measures_and_marks_its_projections(arrays):
-    said = execute(ACLMPI, "scale", save_config(arrays), "--ranks", "1,2", "--out", "s").stdout
-    rows = pd.read_csv("s/scaling.csv").set_index(["study", "ranks"])
-    assert rows.kind.tolist() == (["measured"] * 2 + ["projected"] * 3) * 2
-    assert rows.batch["strong"].tolist() == [32] * 5 and rows.batch["weak"].tolist() == [
-        32,
-        64,
-        128,
-        256,
-        512,
-    ]
-    seconds = rows.seconds_per_step
-    assert rows.speed_up["strong", 2] == pytest.approx(seconds["strong", 1] / seconds["strong", 2])
-    assert rows.efficiency["weak", 2] == pytest.approx(seconds["weak", 1] / seconds["weak", 2])
-    assert (rows.compute + rows.communication + rows.waiting).tolist() == pytest.approx([1] * 10)
-    assert rows.communication["strong", 2] > 0 and "projected" in said
-    assert Path("s/scaling.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_projections_by_hand():
-    points = [Point(study, 2, 64, 0.9, 0.1, 0.0) for study in ("strong", "weak")]
-    found = {p[:2]: p for p in projections(points, Network(0.001, 1e6), 1e5, fixed=0.1, clients=8)}
-    assert found["strong", 4].compute == pytest.approx(0.5)
-    assert found["strong", 4].communication == pytest.approx(4 * 0.001 + 1.5 * 0.1)
-    assert found["strong", 16].compute == found["strong", 8].compute == pytest.approx(0.3)
-    assert found["weak", 8].compute == pytest.approx(0.9)

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from aclmpi import optimal_weights
+from aclmpi.config.schema import AclcConfig
 from aclmpi.planning import aclc, aclmm, large, sdp
 from aclmpi.planning.divergences import label_js
 from aclmpi.planning.grouping import mean_weights
 from aclmpi.planning.modularity import modularity, modularity_matrix
-from aclmpi.config.schema import AclcConfig
 
 CONSTANTS = AclcConfig().model_dump()
 

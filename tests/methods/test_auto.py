@@ -3,14 +3,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy.sparse import csr_array
-from support import bench_for, blobs, read_json, save_client, save_config, write_clients
+from support import blobs, read_json, save_client, save_config, set_up, write_clients
 
 import aclmpi
-from aclmpi.methods import make_plans
-from aclmpi.planning.plan import by_size
-from aclmpi.planning.statistics import ClientStatistics
 from aclmpi.app.cli import main
+from aclmpi.methods.jobs import make_plans
 from aclmpi.planning import divergences
+from aclmpi.planning.plan import by_size
 from aclmpi.planning.proxy import Proxy, Sample
 from aclmpi.planning.summaries import fourier_map, summarise
 
@@ -18,8 +17,8 @@ FOLDER = {"data": {"source": "arrays", "path": "d"}, "methods": "auto"}
 
 
 def planned(config=FOLDER, *overrides):
-    with bench_for(config, *overrides) as bench:
-        return next(iter(make_plans(ClientStatistics(bench, lambda _: None)).values()))
+    with set_up(config, *overrides) as setup:
+        return next(iter(make_plans(setup.statistics(lambda _: None)).values()))
 
 
 def summaries_of(clients, classes=3):

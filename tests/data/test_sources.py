@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torchvision
-from support import bench_for, blobs, save_client, write_idx
+from support import blobs, save_client, set_up, write_idx
 
 import aclmpi
 from aclmpi import InputError
@@ -179,8 +179,8 @@ def test_a_partial_download_is_never_taken_for_whole(mirror):
 def test_array_shapes(shape, expected):
     x, y = np.random.default_rng(0).random((10, *shape)), np.arange(10) % 2
     save_client("d", "a", (x, y), (x, y))
-    with bench_for({"data": {"source": "arrays", "path": "d"}}) as bench:
-        batch = bench.federation.encoding.prepare(bench.train.x)
+    with set_up({"data": {"source": "arrays", "path": "d"}}) as setup:
+        batch = setup.data.federation.encoding.prepare(setup.data.train.x)
     assert batch.shape[1:] == expected
     assert abs(batch.mean()) < 1e-5 and batch.std(correction=0) == pytest.approx(1, abs=1e-4)
 

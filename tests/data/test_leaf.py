@@ -11,8 +11,8 @@ from support import ACLMPI, execute, largest_difference, save_config, write_leaf
 import aclmpi
 from aclmpi.config import load_config
 from aclmpi.data import load_federation
-from aclmpi.errors import InputError
 from aclmpi.distributed.world import World
+from aclmpi.errors import InputError
 
 
 def loaded(source, path, seed=0, **keys):

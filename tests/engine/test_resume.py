@@ -1,7 +1,6 @@
 import json
 import os
 import signal
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +10,10 @@ from support import largest_difference, read_json, save_config
 from tables import DATA, patients, save
 
 import aclmpi
-from aclmpi.methods import METHODS
 from aclmpi.app.cli import main
-from aclmpi.engine import rounds
-from aclmpi.engine.stepwise import Wave
+from aclmpi.engine.rounds import RoundMethod
+from aclmpi.engine.stepwise import GroupTrainer
+from aclmpi.methods.registry import METHODS
 
 
 class Killed(BaseException):
@@ -44,9 +43,8 @@ def cut_short(config, after, out="r", how=None):
         return taken[-1]
 
     with pytest.MonkeyPatch.context() as patch:
-        real_step = Wave.step
-        patch.setattr(Wave, "step", lambda *arguments: step(real_step, *arguments))
-        patch.setattr(rounds, "play_round", partial(step, rounds.play_round))
+        for work in (GroupTrainer, RoundMethod):
+            patch.setattr(work, "step", lambda *arguments, real=work.step: step(real, *arguments))
         try:
             aclmpi.run(config, out, resume=True)
         except Killed:
@@ -65,7 +63,7 @@ def check_same(config, out="r"):
 
 
 def test_every_method_resumes_bit_for_bit(config, monkeypatch):
-    monkeypatch.setattr("aclmpi.engine.stepwise.MAX_WAVE", 4)
+    monkeypatch.setattr("aclmpi.engine.architectures.MAX_STACK", 4)
     data = {
         "source": "digits",
         "clients": 6,
@@ -93,17 +91,17 @@ def test_a_signal_checkpoints_and_stops(config, number):
     with pytest.raises(aclmpi.RunError, match=f"Stopped by {number.name}.*--resume"):
         cut_short(config, 1, how=number)
     (manifest,) = Path("r/checkpoints").glob("*/manifest.json")
-    assert read_json(manifest)["state"]["step"] == 1
+    assert read_json(manifest)["state"]["running"] == {"centralized": [[0, 1]]}
     check_same(config)
 
 
-@pytest.mark.parametrize("file", ["manifest.json", "outcomes.npz", "model-2.safetensors"])
+@pytest.mark.parametrize("file", ["manifest.json", "outcomes.npz", "local.0.safetensors"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(config, file, capsys):
     cut_short(config, 17)
     older, newest = sorted(Path("r/checkpoints").iterdir())
     data = (newest / file).read_bytes()
     (newest / file).write_bytes(
-        data.replace(b'"step": 5', b'"step": 6') if "json" in file else data[:-1] + b"?"
+        data.replace(b"  5\n", b"  6\n") if "json" in file else data[:-1] + b"?"
     )
     assert main(["run", save_config(config), "--out", "r", "--resume"]) == 0
     said = capsys.readouterr().out

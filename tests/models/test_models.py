@@ -11,7 +11,7 @@ from aclmpi.config import ModelConfig
 from aclmpi.data.encoding import Encoding
 from aclmpi.models import build_model
 from aclmpi.models.fourier import fourier_conv2d
-from aclmpi.engine.stacks import parameter_count
+from aclmpi.models.state import parameter_count
 
 
 @pytest.mark.parametrize(

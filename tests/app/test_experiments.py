@@ -8,8 +8,8 @@ import pytest
 from support import ROOT, write_idx, write_leaf
 
 import aclmpi
-from aclmpi.config import load_config
 from aclmpi.app.study.definition import load_study
+from aclmpi.config import load_config
 
 CONFIGS = sorted(ROOT.glob("configs/*.yaml"))
 STUDIES = sorted(ROOT.glob("studies/*.yaml"))
@@ -65,7 +65,7 @@ def runs_when_shrunk(config, out):
 def quick(data_home, monkeypatch, scratch_directory):
     monkeypatch.setenv("ACLMPI_DATA", str(data_home))
     # Drawing the report would take most of the time, and test_report.py covers it.
-    monkeypatch.setattr("aclmpi.reports.write_report", lambda runs, path: None)
+    monkeypatch.setattr("aclmpi.reports.pages.write_report", lambda runs, path: None)
 
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import bench_for
+from support import set_up
 
 from aclmpi import InputError
 from aclmpi.config import load_config
@@ -73,8 +73,8 @@ def test_impossible_splits_are_refused_with_the_numbers(data, message):
 
 def test_a_changed_seed_or_split_is_never_served_old_data():
     def digests(*overrides):
-        with bench_for({"data": "digits"}, *overrides) as bench:
-            return bench.federation.digests
+        with set_up({"data": "digits"}, *overrides) as setup:
+            return setup.data.federation.digests
 
     assert digests() == digests()
     assert not set(digests()) & set(digests("seed=1") + digests("data.split=dirichlet"))
@@ -82,8 +82,8 @@ def test_a_changed_seed_or_split_is_never_served_old_data():
 
 def test_shifts_change_what_they_should():
     def client(shift):
-        with bench_for({"data": {"source": "digits", "clients": 4, "shift": shift}}) as bench:
-            return bench.federation.train.of(1), bench.federation.test.of(1)
+        with set_up({"data": {"source": "digits", "clients": 4, "shift": shift}}) as setup:
+            return setup.data.federation.train.of(1), setup.data.federation.test.of(1)
 
     plain, turned, renamed = map(client, ["none", "rotation", "permutation"])
     renaming = set()
@@ -100,8 +100,8 @@ def test_any_angle_turns_the_same_way_as_a_right_angle():
 
 
 def test_validation_reads_no_test_example():
-    with bench_for({"data": "digits"}) as plain:
-        tests = {x.tobytes() for x in plain.federation.test.x}
-    with bench_for({"data": "digits"}, "data.evaluate=validation") as bench:
-        held = {x.tobytes() for x in bench.federation.test.x}
-        assert not held & (tests | {x.tobytes() for x in bench.federation.train.x})
+    with set_up({"data": "digits"}) as plain:
+        tests = {x.tobytes() for x in plain.data.federation.test.x}
+    with set_up({"data": "digits"}, "data.evaluate=validation") as setup:
+        held = {x.tobytes() for x in setup.data.federation.test.x}
+        assert not held & (tests | {x.tobytes() for x in setup.data.federation.train.x})

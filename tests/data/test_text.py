@@ -7,17 +7,18 @@ import numpy as np
 import pytest
 import torch
 from sklearn.feature_extraction.text import CountVectorizer
-from support import ACLMPI, bench_for, execute, largest_difference, read_json, save_config
+from support import ACLMPI, execute, largest_difference, read_json, save_config, set_up
 from torch import nn
 
 import aclmpi
 from aclmpi.config import ModelConfig
 from aclmpi.data.vocabulary import Vocabulary, learn_vocabulary, tokens
+from aclmpi.distributed.world import World
+from aclmpi.engine.optimisers import Sgd
+from aclmpi.engine.stacks import ModelStack
 from aclmpi.errors import InputError
 from aclmpi.models import build_model
 from aclmpi.models.text import BagOfWords
-from aclmpi.distributed.world import World
-from aclmpi.engine.stacks import ModelStack
 
 FILLER = [f"word{i}" for i in range(30)]
 
@@ -71,17 +72,17 @@ def test_the_lstm_trains_as_plain_pytorch_does():
         ]
     )
     plain.load_state_dict(dict(zip(plain.state_dict(), template.parameters(), strict=True)))
-    cohort, optimiser = ModelStack(template, 2), torch.optim.SGD(plain.parameters(), 0.5, 0.9)
-    rng = torch.Generator().manual_seed(0)
+    stack, optimiser = ModelStack(template, 2), torch.optim.SGD(plain.parameters(), 0.5, 0.9)
+    ours, rng = Sgd([stack.parameters], 0.9), torch.Generator().manual_seed(0)
     x, y = torch.randint(10, (8, 25), generator=rng), torch.randint(2, (8,), generator=rng)
     for _ in range(3):
-        cohort.backward(1, nn.functional.cross_entropy(cohort.models[1](x.float()), y))
-        cohort.update(0.5, 0.9)
+        stack.backward(1, nn.functional.cross_entropy(stack.models[1](x.float()), y))
+        ours.step([stack.gradients], 0.5)
         optimiser.zero_grad()
         nn.functional.cross_entropy(plain[2](plain[1](plain[0](x))[0][:, -1]), y).backward()
         optimiser.step()
-    torch.testing.assert_close([*cohort.models[1].parameters()], [*plain.parameters()])
-    torch.testing.assert_close([*cohort.models[0].parameters()], [*template.parameters()])
+    torch.testing.assert_close([*stack.models[1].parameters()], [*plain.parameters()])
+    torch.testing.assert_close([*stack.models[0].parameters()], [*template.parameters()])
 
 
 def test_auto_finds_the_groups_that_only_the_text_shows():
@@ -102,19 +103,19 @@ def test_auto_finds_the_groups_that_only_the_text_shows():
 
 
 def test_token_numbers_are_neither_scaled_nor_clamped():
-    with bench_for(write_notes(), "data.tokens=3") as bench:
-        x = bench.inputs(bench.train, torch.arange(len(bench.train.x)))
+    with set_up(write_notes(), "data.tokens=3") as setup:
+        x = setup.data.inputs(setup.data.train, torch.arange(len(setup.data.train.x)))
     assert x.shape[1] == 1 + 3
     assert x[:, 1:].max() > 30
-    assert torch.equal(x, bench.train.x)
+    assert torch.equal(x, setup.data.train.x)
 
 
 def test_test_rows_have_no_part_in_the_vocabulary():
     rows = ["a,train,0,old old", "a,train,1,old", "a,test,0,new new", "a,test,1,new"]
     Path("t.csv").write_text("\n".join(["site,part,y,note", *rows]))
     data = {"path": "t.csv", "label": "y", "client": "site", "text": "note", "test_column": "part"}
-    with bench_for({"data": data}) as bench:
-        assert bench.federation.encoding.text.words == ["old"]
+    with set_up({"data": data}) as setup:
+        assert setup.data.federation.encoding.text.words == ["old"]
 
 
 def test_two_ranks_agree_on_the_vocabulary_and_the_models():
@@ -137,5 +138,5 @@ def test_two_ranks_agree_on_the_vocabulary_and_the_models():
     ],
 )
 def test_mistakes(overrides, message):
-    with pytest.raises(InputError, match=message), bench_for(write_notes(), *overrides):
+    with pytest.raises(InputError, match=message), set_up(write_notes(), *overrides):
         pass

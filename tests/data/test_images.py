@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support import bench_for
+from support import set_up
 
 import aclmpi
 from aclmpi.data.images import _read
@@ -57,12 +57,12 @@ def test_a_corrupt_image_is_named(length):
     path.write_bytes(path.read_bytes()[:length])
     with (
         pytest.raises(aclmpi.InputError, match=r"a/dark/2\.PNG.*Replace or remove"),
-        bench_for(CONFIG),
+        set_up(CONFIG),
     ):
         pass
 
 
 def test_images_outside_class_folders_are_refused():
     write_images("d")
-    with pytest.raises(aclmpi.InputError, match="client/class/file"), bench_for(CONFIG):
+    with pytest.raises(aclmpi.InputError, match="client/class/file"), set_up(CONFIG):
         pass

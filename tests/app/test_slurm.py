@@ -108,3 +108,12 @@ def test_the_gpu_script_asks_for_cuda_and_is_not_requeued_without_it(cluster, ar
     state = outcome(cluster, job)
     assert "JobState=FAILED" in state and "Restarts=0" in state and "ExitCode=2:0" in state
     assert Path("log").read_text().count("sees no GPU") == 1
+
+
+def test_the_line_that_plan_recommends_runs(cluster, arrays):
+    said = execute(ACLMPI, "plan", save_config(arrays), "methods=[local, auto]").stdout
+    (line,) = (line for line in said.splitlines() if "sbatch" in line)
+    Path("jobs").symlink_to(JOBS)
+    job = execute("sh", "-c", line, env=cluster).stdout.split()[-1]
+    assert "JobState=COMPLETED" in outcome(cluster, job)
+    assert list(read_json("r/results.json")["methods"]) == ["local", "auto"]

@@ -1,0 +1,26 @@
+"""Costs that a test chooses, so that no timing decides what it checks."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from aclmpi.engine.costs import Costs, Curve, ModelCosts, Network
+
+FAST = Network(1e-6, 1e12)
+
+
+def costs_of(workload, *_, network=FAST, read=0.0):
+    """A step of 32 examples takes 1 s, 0.2 of it whatever the batch. Stacking saves nothing."""
+    passes = Curve(np.array([1, 32]), np.array([0.225, 1.0]))
+    model = ModelCosts(passes, Curve(np.array([1, 64]), np.array([1.0, 64.0])), 0, 0, 0, 0)
+    count = len(workload.architectures.templates)
+    rounds = {name: [Curve(np.array([1]), np.array([1.0]))] * count for name in workload.jobs}
+    return Costs([model] * count, rounds, network, read, 0.0)
+
+
+@contextmanager
+def slow_steps():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("aclmpi.engine.training.measure", costs_of)
+        yield
