@@ -1,9 +1,11 @@
 """What the benchmarks share: runs in scratch folders, interleaved timing, and Markdown tables."""
 
 import csv
+import json
 import os
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,6 +23,7 @@ from aclmpi.distributed.world import World
 from aclmpi.storage.stored import StoredRun
 
 CONFIGS = Path(__file__).parent.parent / "configs"
+ENVIRONMENT = dict(os.environ)  # before MPI starts in this process, and adds variables of its own
 
 
 def run(config: str | Mapping[str, Any], *overrides: str) -> dict[str, Any]:
@@ -41,6 +44,32 @@ def run_on(count: int, threads: int, config: str, *overrides: str) -> dict[str, 
             loaded = load_config(CONFIGS / f"{config}.yaml", overrides)
             results = flow.run(loaded, Path(scratch, "run"), False, ranks, Console(False), [])
     return world.broadcast(results)
+
+
+def command(
+    ranks: int,
+    *arguments: object,
+    launcher: str = "mpirun",
+    variables: Mapping[str, str] | None = None,
+) -> tuple[dict[str, Any], int]:
+    """An aclmpi command's results with one thread a rank, and its largest rank's peak bytes."""
+    with tempfile.TemporaryDirectory() as scratch:
+        words = [
+            launcher,
+            "-n",
+            ranks,
+            sys.executable,
+            "-m",
+            "aclmpi",
+            *arguments,
+            "--out",
+            f"{scratch}/run",
+        ]
+        environment = {**ENVIRONMENT, "OMP_NUM_THREADS": "1", **(variables or {})}
+        peak = measured(
+            subprocess.Popen(list(map(str, words)), env=environment, stdout=subprocess.DEVNULL)
+        )
+        return json.loads(Path(scratch, "run/results.json").read_text()), peak
 
 
 def training_seconds(results: dict[str, Any]) -> float:

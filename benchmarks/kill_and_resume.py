@@ -24,7 +24,8 @@ import aclmpi
 
 CONFIG = {
     "data": {"source": "digits", "clients": 8, "shift": {"kind": "rotation", "groups": 2}},
-    "methods": ["local", "centralized", "finetuned", "personalized", "auto"],
+    "methods": ["local", "centralized", "finetuned", "personalized", "auto", "fedrep"],
+    "fed": {"rounds": 10, "share": 0.5, "epochs": 1},
     "train": {"steps": 30, "finetune_steps": 10, "checkpoint_seconds": 0},
 }
 RESUME = "import sys, aclmpi\nfor out in sys.argv[2:]: aclmpi.run(sys.argv[1], out, resume=True)"

@@ -10,74 +10,73 @@ import argparse
 import itertools
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import torch
 from harness import race, table
 from torch import nn
 
-from aclmpi.planning.plan import by_size
-from aclmpi.config import load_config
 from aclmpi.app.console import Console
+from aclmpi.app.preparation import Setup, prepared
+from aclmpi.config import load_config
 from aclmpi.distributed.devices import has_fast_bf16
 from aclmpi.distributed.world import World
-from aclmpi.app.preparation import prepared
-from aclmpi.engine.data import Bench
-from aclmpi.engine.evaluation import mark
-from aclmpi.engine.stepwise import Job, Wave
+from aclmpi.engine.evaluation import score
+from aclmpi.engine.jobs import Job
+from aclmpi.engine.stepwise import GroupTrainer
+from aclmpi.planning.plan import by_size
 
 BATCH, LR = 60, 0.02
 
 
-def group_wave(bench: Bench, steps: int) -> Wave:
-    groups = np.zeros(len(bench.federation.names), np.int64)
-    return Wave(
-        bench, Job("group", groups, by_size(groups, bench.federation.sizes), steps, LR), [0]
-    )
+def group_trainer(setup: Setup, bf16: bool, steps: int) -> GroupTrainer:
+    config, data, architectures, everyone = setup
+    groups = np.zeros(len(data.federation.names), np.int64)
+    job = Job("group", groups, by_size(groups, data.federation.sizes), steps, LR)
+    return GroupTrainer(job, [0], replace(architectures, bf16=bf16), data, everyone, config.train)
 
 
-def ours(bench: Bench, bf16: bool) -> Callable[[], None]:
-    wave, counter = group_wave(bench, 10**6), itertools.count()
+def ours(setup: Setup, bf16: bool) -> Callable[[], None]:
+    trainer, counter = group_trainer(setup, bf16, 10**6), itertools.count()
 
     def step() -> None:
-        bench.bf16 = bf16
-        wave.step(next(counter))
-        if bench.device.type == "cuda":
+        trainer.step(next(counter))
+        if setup.data.device.type == "cuda":
             torch.cuda.synchronize()
 
     return step
 
 
-def loop(bench: Bench) -> Callable[[], None]:
+def loop(setup: Setup) -> Callable[[], None]:
     model = nn.Sequential(
         *(nn.Conv2d(1, 32, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()),
         *(nn.Conv2d(32, 64, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()),
         *(nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(inplace=True), nn.Linear(512, 10)),
-    ).to(bench.device, memory_format=torch.channels_last)
+    ).to(setup.data.device, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), LR, momentum=0.9, fused=True)
-    sizes = bench.federation.sizes.tolist()
-    images = bench.federation.encoding.prepare(bench.train.x)
-    clients = list(zip(images.split(sizes), bench.train.y.split(sizes), strict=True))
+    sizes = setup.data.federation.sizes.tolist()
+    images = setup.data.federation.encoding.prepare(setup.data.train.x)
+    clients = list(zip(images.split(sizes), setup.data.train.y.split(sizes), strict=True))
 
     def step() -> None:
         optimizer.zero_grad()
         for x, y in clients:
-            rows = torch.randint(len(y), (BATCH // len(clients),), device=bench.device)
+            rows = torch.randint(len(y), (BATCH // len(clients),), device=setup.data.device)
             (nn.functional.cross_entropy(model(x[rows]), y[rows]) / len(clients)).backward()
         optimizer.step()
-        if bench.device.type == "cuda":
+        if setup.data.device.type == "cuda":
             torch.cuda.synchronize()
 
     return step
 
 
-def accuracy(bench: Bench, bf16: bool, steps: int) -> str:
-    bench.bf16, wave = bf16, group_wave(bench, steps)
+def accuracy(setup: Setup, bf16: bool, steps: int) -> str:
+    trainer = group_trainer(setup, bf16, steps)
     for step in range(steps):
-        wave.step(step)
-    hits = np.zeros(bench.federation.test_sizes.sum(), bool)
-    mark(bench, wave.cohort.models[0], bench.federation.mine, False, hits)
-    return f"{hits.mean():.1%}"
+        trainer.step(step)
+    scored = score(trainer.outputs()[0], trainer.clients, setup.data, False)
+    return f"{np.mean([correct.mean() for _, correct in scored]):.1%}"
 
 
 def main() -> None:
@@ -87,18 +86,18 @@ def main() -> None:
     args = parser.parse_args()
     with ExitStack() as stack:
 
-        def bench_of(clients: int) -> Bench:
+        def setup_of(clients: int) -> Setup:
             data = {"source": "mnist", "clients": clients, "samples": 10_000}
             config = load_config({"data": data, "model": "mnist-cnn", "train": {"batch": BATCH}})
             return stack.enter_context(prepared(config, World(), Console(False), args.threads))
 
-        few, many = bench_of(10), bench_of(1000)
+        few, many = setup_of(10), setup_of(1000)
         steps = {
             "loop": loop(few),
             "fp32": ours(few, False),
             "fp32, 1,000 clients": ours(many, False),
         }
-        bf16 = "bf16" if has_fast_bf16(few.device) else "bf16, emulated"
+        bf16 = "bf16" if has_fast_bf16(few.data.device) else "bf16, emulated"
         times = race(steps) | race({bf16: ours(few, True)}, 3, 1 if "emulated" in bf16 else 10)
         rows = [(k, f"{1e3 * t:.1f}", f"{times['loop'] / t:.2f}×") for k, t in times.items()]
         table(["Step", "ms", "Faster than the loop"], rows)

@@ -78,6 +78,11 @@ class Recorder:
         self._ranks = schedule.ranks
         for assignment in schedule.assignments:
             self._open[assignment.job] += len(assignment.ranks)
+        if schedule.stages and (idle := schedule.ranks - schedule.busy_ranks):
+            self.observer.say(
+                f"{idle} of the {schedule.ranks} ranks would not speed up training, and stay idle. "
+                "'aclmpi plan' recommends a count."
+            )
         self.announce()
 
     def take(self, message: Tally | Finished | Snapshot) -> None:

@@ -1,30 +1,30 @@
 """FedAvg in aclmpi, one rank a core."""
 
 import sys
-import time
+from dataclasses import replace
 
 import numpy as np
 from task import load
 
-from aclmpi.methods import IN_ROUNDS
-from aclmpi.planning.plan import by_size
-from aclmpi.config import load_config
 from aclmpi.app.console import Console
-from aclmpi.distributed.world import World
 from aclmpi.app.preparation import prepared
-from aclmpi.engine.rounds import play_round
-from aclmpi.engine.stepwise import Job
+from aclmpi.config import load_config
+from aclmpi.distributed.world import World
+from aclmpi.engine.rounds import RoundMethod
+from aclmpi.engine.sampling import Hosting
+from aclmpi.methods.jobs import make_plans
 
 if __name__ == "__main__":
-    task, world, ends = load(sys.argv[1]), World(), []
-    with prepared(load_config(task.settings["config"]), world, Console(False)) as bench:
-        bench.bf16, groups = task.settings["bf16"], np.zeros(len(task.y), np.int64)
-        job = Job(
-            "fedavg", groups, by_size(groups, bench.federation.sizes), task.settings["rounds"], 0.1
-        )
-        method = IN_ROUNDS["fedavg"](bench, job)
-        for number in range(task.settings["rounds"]):
-            play_round(method, number, method.lottery.draw(number))
-            ends.append(time.perf_counter())
+    task, world = load(sys.argv[1]), World()
+    with prepared(load_config(task.settings["config"]), world, Console(False)) as setup:
+        (job,) = setup.workload(make_plans(setup.statistics(print))).jobs.values()
+        architectures = replace(setup.architectures, bf16=task.settings["bf16"])
+        sizes = setup.data.federation.sizes
+        setup.data.borrow(np.arange(len(sizes)))
+        hosting = Hosting(sizes, world.size, None, sizes)
+        method = RoundMethod(job, architectures, setup.data, setup.everyone, setup.config, hosting)
+        for number in range(job.steps):
+            method.step(number)
+            task.note(method.trainers[0].load(method.shared[0]).state_dict())
         if world.is_root:
-            task.report(ends, method.crews[0].load(method.shared[0]))
+            task.report()

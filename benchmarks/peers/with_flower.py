@@ -1,7 +1,6 @@
 """FedAvg in Flower's simulation runtime, with one Ray actor a core."""
 
 import sys
-import time
 from functools import cache
 
 import torch
@@ -26,8 +25,9 @@ def train(message: Message, context: Context) -> Message:
     folder = message.content["config"]["folder"]
     network, (x, y) = network_of(folder), load(folder).client(context.node_config["partition-id"])
     network.load_state_dict(message.content["arrays"].to_torch_state_dict())
-    optimizer = torch.optim.SGD(network.parameters(), lr=0.1)
-    for rows in torch.randperm(len(y)).split(10):
+    fed = load(folder).fed
+    optimizer = torch.optim.SGD(network.parameters(), fed["lr"], fed["momentum"])
+    for rows in torch.randperm(len(y)).split(fed["batch"]):
         optimizer.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, load(folder).settings["bf16"]):
             loss = torch.nn.functional.cross_entropy(network(x[rows]), y[rows])
@@ -42,20 +42,19 @@ def train(message: Message, context: Context) -> Message:
 
 @server_app.main()
 def serve(grid: Grid, context: Context) -> None:
-    task, ends = load(sys.argv[1]), []
-    network, cohort = task.model(), task.settings["cohort"]
+    task = load(sys.argv[1])
+    network, cohort = task.model(), task.cohort
     strategy = FedAvg(
         cohort / len(task.y), 0, min_train_nodes=cohort, min_available_nodes=len(task.y)
     )
-    result = strategy.start(
+    strategy.start(
         grid,
         ArrayRecord(network.state_dict()),
-        task.settings["rounds"],
+        task.fed["rounds"],
         train_config=ConfigRecord({"folder": sys.argv[1]}),
-        evaluate_fn=lambda *_: ends.append(time.perf_counter()),
+        evaluate_fn=lambda done, arrays: task.note(arrays.to_torch_state_dict()) if done else None,
     )
-    network.load_state_dict(result.arrays.to_torch_state_dict())
-    task.report(ends[1:], network)
+    task.report()
 
 
 if __name__ == "__main__":
