@@ -4,8 +4,8 @@
     RATE=1gbit benchmarks/two_hosts.sh python benchmarks/teams.py --cable
 
 Times run from the end of planning to the last stored model, so they include measuring, reading,
-scoring and saving. The three take turns, and a ratio is that of their summed times. The cases
-with many models take fewer steps, which only gives the overheads more weight.
+scoring and saving. 1 and 2 ranks take turns, and the threads follow the last. All but `centralized`
+take fewer steps than the config, which only gives the overheads more weight.
 """
 
 import argparse
@@ -18,8 +18,8 @@ from aclmpi.distributed.world import World
 CASES = {
     "4 groups": ["methods=aclmm", "train.steps=250"],
     "3 groups": ["methods=aclmm", "plan.groups=3", "train.steps=250"],
-    "personalized": ["methods=personalized", "train.steps=60"],
-    "default methods": ["methods=local,centralized,auto", "train.steps=60"],
+    "personalized": ["methods=personalized", "train.steps=40"],
+    "default methods": ["methods=local,centralized,auto", "train.steps=40"],
     "centralized": ["methods=centralized"],
 }
 CABLE = Path("/sys/class/net/cable/statistics")
@@ -30,12 +30,12 @@ def timed(ranks: int, threads: int, *overrides: str) -> float:
 
 
 def on_one_host(name: str, turns: int) -> list[str]:
-    layouts = [(1, 1), (2, 1), (1, 2)]
-    times = [[timed(*layout, *CASES[name]) for layout in layouts] for _ in range(turns)]
-    one, two, threads = (sum(column) / turns for column in zip(*times, strict=True))
-    each = sorted(first / 2 / second for first, second, _ in times)
+    times = [[timed(ranks, 1, *CASES[name]) for ranks in (1, 2)] for _ in range(turns)]
+    threads = timed(1, 2, *CASES[name]) / times[-1][1]
+    one, two = (sum(column) / turns for column in zip(*times, strict=True))
+    each = sorted(first / 2 / second for first, second in times)
     spread = f"{one / 2 / two:.0%} ({each[0]:.0%}–{each[-1]:.0%})"
-    return [name, f"{one:.1f}", f"{two:.1f}", spread, f"{threads / two:.2f}×"]
+    return [name, f"{one:.1f}", f"{two:.1f}", spread, f"{threads:.2f}×"]
 
 
 def cable_bytes() -> int:
@@ -46,11 +46,11 @@ def over_the_cable(turns: int) -> None:
     """With `fixed`, both hosts feed every model, so every gradient crosses at every step."""
     alone, found = 0.0, {"auto": [0.0, 0.0], "fixed": [0.0, 0.0]}
     for turn in range(turns):
-        alone += timed(1, 1, "methods=aclmm") / turns
+        alone += timed(1, 1, *CASES["4 groups"]) / turns
         for placement, count in (("auto", turns), ("fixed", 1)):
             if turn < count:
                 before = cable_bytes()
-                seconds = timed(2, 1, "methods=aclmm", f"train.placement={placement}")
+                seconds = timed(2, 1, *CASES["4 groups"], f"train.placement={placement}")
                 found[placement][0] += seconds / count
                 found[placement][1] += (cable_bytes() - before) / count
     rows = [

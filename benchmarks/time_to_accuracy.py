@@ -34,12 +34,12 @@ BASE = {
     },
     "model": "small-cnn",
 }
-STEPS = [50, 75, 100, 150, 200, 300, 400, 600, 800, 1200]
+STEPS = [25, 50, 100, 150, 200, 300, 400, 600, 800]
 # The winners of --tune.
 AUTO = ["train.lr=0.02", "train.batch=32"]
 FEDAVG = ["fed.share=0.5", "fed.batch=10", "fed.lr=0.05", "fed.momentum=0"]
 PLAIN_FEDAVG = ["methods=fedavg", "fed.epochs=1", "fed.weight_decay=0"]
-EPOCHS = 40
+EPOCHS = 30
 
 
 def rounds_of(settings: list[str]) -> str:
@@ -74,7 +74,7 @@ def tune() -> None:
         seconds, steps = until_reached(lambda steps: run(BASE, *fixed, steps))
         return [" ".join(settings), f"{seconds:.1f}", f"{steps} steps"]
 
-    grid = itertools.product((0.2, 0.5), [(10, 0.05, 0), (10, 0.02, 0.5), (25, 0.1, 0.5)])
+    grid = itertools.product((0.2, 0.5), [(10, 0.05, 0.5), (25, 0.05, 0.9)])
     searches = [
         (
             fedavg,
@@ -85,7 +85,7 @@ def tune() -> None:
         ),
         (
             auto,
-            [[f"train.lr={lr}", f"train.batch={b}"] for b in (32, 64) for lr in (0.02, 0.04, 0.08)],
+            [[f"train.lr={lr}", f"train.batch={b}"] for b in (32, 64) for lr in (0.02, 0.05)],
         ),
     ]
     for search, candidates in searches:

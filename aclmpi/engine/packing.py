@@ -95,12 +95,10 @@ def _wrapped(
         level = _level(loads[rank:], work) if rank < len(loads) - 1 else np.inf
         while queue and (room := level - loads[rank]) > 0:
             whole, _, stride = queue[-1]
-            seconds, steps = duration(whole), whole.last - whole.first
-            cut = round((whole.last - steps * min(room / seconds, 1)) / (stride or 1)) * (
-                stride or 1
-            )
-            worthwhile = min(room, seconds - room) > max(MIN_SECONDS, MIN_SHARE * seconds)
-            parts = stride and worthwhile and whole.first < cut < whole.last
+            seconds, cut = duration(whole), whole.first
+            if stride and min(room, seconds - room) > max(MIN_SECONDS, MIN_SHARE * seconds):
+                cut = _cut(whole, stride, seconds - room, duration)
+            parts = whole.first < cut < whole.last
             if not parts and room < seconds / 2:
                 break
             queue.pop()
@@ -111,3 +109,10 @@ def _wrapped(
                 begun.append(whole._replace(ranks=(rank + 1,), last=cut, successor=rank))
                 loads[rank + 1] += duration(begun[-1])
     return begun, rest
+
+
+def _cut(whole: Assignment, stride: int, seconds: float, duration: Duration) -> int:
+    """The step that is reached in about `seconds`. The last scoring comes after any of them."""
+    steps = max(whole.last - whole.first - 1, 1)
+    pace = duration(whole._replace(last=whole.first + steps)) / steps
+    return round((whole.first + seconds / pace) / stride) * stride

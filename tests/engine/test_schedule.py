@@ -62,6 +62,14 @@ def test_with_enough_models_no_rank_waits_and_nothing_is_summed(models, ranks):
     assert sum(a.successor is not None for a in schedule.assignments) < ranks
 
 
+def test_the_rank_that_finishes_a_model_is_left_time_to_score_it():
+    work = workload([job("a", 3)], 2)
+    costs = costs_of(work)
+    costs = replace(costs, models=[costs.models[0]._replace(score=0.02)])
+    (stage,) = Scheduler(work, costs).schedule().stages
+    assert np.ptp(stage.ends(2, Timer(work, costs).seconds)) <= 1
+
+
 def test_teams_grow_while_that_pays():
     schedule, seconds = scheduled(workload([job("a", 2)], 8))
     assert schedule.stages[0].teams == [(0, 1, 2, 3), (4, 5, 6, 7)]
