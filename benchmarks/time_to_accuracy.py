@@ -36,8 +36,8 @@ BASE = {
 }
 STEPS = [25, 50, 100, 150, 200, 300, 400, 600, 800]
 # The winners of --tune.
-AUTO = ["train.lr=0.02", "train.batch=32"]
-FEDAVG = ["fed.share=0.5", "fed.batch=10", "fed.lr=0.05", "fed.momentum=0"]
+AUTO = ["train.lr=0.05", "train.batch=32"]
+FEDAVG = ["fed.share=0.2", "fed.batch=10", "fed.lr=0.05", "fed.momentum=0.5"]
 PLAIN_FEDAVG = ["methods=fedavg", "fed.epochs=1", "fed.weight_decay=0"]
 EPOCHS = 30
 

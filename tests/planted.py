@@ -15,8 +15,9 @@ def costs_of(workload, *_, network=FAST, read=0.0):
     passes = Curve(np.array([1, 32]), np.array([0.225, 1.0]))
     model = ModelCosts(passes, Curve(np.array([1, 64]), np.array([1.0, 64.0])), 0, 0, 0, 0)
     count = len(workload.architectures.templates)
-    rounds = {name: [Curve(np.array([1]), np.array([1.0]))] * count for name in workload.jobs}
-    return Costs([model] * count, rounds, network, read, 0.0)
+    each = [Curve(np.array([1]), np.array([1.0]))] * count
+    rounds = {name: each for name, job in workload.jobs.items() if job.rounds}
+    return Costs([model] * count, rounds, network, read)
 
 
 @contextmanager

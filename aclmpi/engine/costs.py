@@ -64,7 +64,6 @@ class Costs:
     rounds: dict[str, list[Curve]]
     network: Network
     read: float  # seconds for an example from the source
-    measuring: float  # seconds that a run takes to measure all this
 
 
 class Pace(NamedTuple):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from aclmpi.engine.costs import Pace, Timer, traffic
+from aclmpi.engine.measuring import measuring_seconds
 from aclmpi.engine.schedule import Assignment, Schedule
 from aclmpi.engine.scopes import Scopes
 
@@ -62,7 +63,9 @@ def forecast(
 
     borrowed = workload.examples(workload.borrowed(schedule))
     own = np.bincount(workload.owners, workload.sizes + workload.test_sizes, schedule.ranks)
-    choosing = costs.measuring * (schedule.ranks > 1 and workload.movable.any())
+    choosing = measuring_seconds(costs, schedule.ranks) * (
+        schedule.ranks > 1 and workload.movable.any()
+    )
     seconds = choosing + borrowed.max() * costs.read + schedule.seconds(duration) + writing
     compute, communication = spent / schedule.ranks
     data = (own + borrowed) * workload.example_bytes

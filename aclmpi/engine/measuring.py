@@ -38,7 +38,7 @@ def measure(
 
     All ranks work at once, as they will in training, each on a client of its own.
     """
-    world, federation, began = everyone.world, data.federation, time.perf_counter()
+    world, federation = everyone.world, data.federation
     own = None
     if len(federation.mine):
         probe = _Probe(workload, data, everyone.alone(), seconds)
@@ -52,8 +52,16 @@ def measure(
     models, curves, read = _mean([found for found in world.allgather(own) if found])
     size = 4 * max(map(parameter_count, workload.architectures.templates))
     network = _network(everyone.reducer, size) if world.size > 1 else ASSUMED_NETWORK
-    spent = (time.perf_counter() - began) * QUICK_SECONDS / seconds
-    return world.broadcast(Costs(models, curves, network, read, spent))
+    return world.broadcast(Costs(models, curves, network, read))
+
+
+def measuring_seconds(costs: Costs, ranks: int) -> float:
+    """What `measure` takes in a run on so many ranks."""
+    seconds = QUICK_SECONDS * sum(map(len, costs.rounds.values()))
+    for model in costs.models:
+        turn = model.passes.seconds[-(ranks - 1).bit_length() - 1 :].sum() + 8 * model.score
+        seconds += model.setup + turn + max(2 * turn, QUICK_SECONDS)
+    return float(seconds)
 
 
 def _mean(items: list[Any]) -> Any:
@@ -116,6 +124,12 @@ class _Probe:
         save(state_of(model))
         setup = time.perf_counter() - began
 
+        def afresh() -> None:
+            """A model's first step is slower, as it touches new memory."""
+            new = self.trainer(architecture, 1)
+            new.step(0)
+            save(state_of(new.stack.models[0]))
+
         def step(trainer: GroupTrainer, batches: Batches) -> None:
             trainer.batches = batches
             trainer.step(next(steps) % batches.length)
@@ -142,7 +156,7 @@ class _Probe:
             in_batches, model, rows, values, lambda part: model(data.inputs(data.train, part))
         )
 
-        timings = self.timings(calls)
+        timings = self.timings(calls if self.quick else calls | {"afresh": afresh})
         took = {key: self.typical(each) for key, each in timings.items()}
         whole = np.maximum.accumulate([took[batch] for batch in batches])
         update, full = min(took["update"], whole[0] / 2), timings[train.batch]
@@ -153,7 +167,7 @@ class _Probe:
             ),
             update,
             took["score"] / tested,
-            setup,
+            setup if self.quick else max(took["afresh"] - whole[-1], 0),
             min(float(np.median(np.abs(full / np.median(full) - 1))) * 1.5, 0.1),
         )
 

@@ -153,6 +153,10 @@ def on_each_count(tmp_path_factory):
             },
         },
     }
+    configs["mixed"] = configs["rounds"] | {
+        "methods": ["local", "fedhenn-hetero"],
+        "models": ["mlp", {"name": "mlp", "hidden": [12, 5]}],
+    }
     configs = {
         f"{name}-{placement}": config | {"train": {"steps": 20, "placement": placement}}
         for name, config in configs.items()
@@ -169,7 +173,7 @@ def on_each_count(tmp_path_factory):
 
 @pytest.mark.parametrize("ranks", [2, 3, 8])
 @pytest.mark.parametrize("placement", ["auto", "fixed"])
-@pytest.mark.parametrize("name", ["labels", "angles", "rounds"])
+@pytest.mark.parametrize("name", ["labels", "angles", "rounds", "mixed"])
 def test_any_number_of_ranks_gives_the_same_groups_and_models(
     on_each_count, name, placement, ranks
 ):

@@ -163,7 +163,8 @@ def test_any_schedule_takes_every_step_once_and_cannot_deadlock(seed):
 def test_a_forecast_by_hand():
     work = workload([job("a", 2)], 4)
     ahead = project(work, 4, costs_of(work, network=Network(0.001, 100 * BYTES)), NO_DISK).forecast
-    assert ahead.seconds == pytest.approx(STEPS * (0.6 + 2 * 0.001 + 0.01) + 0.01)
+    measuring, last_model = 3 * (0.225 + 1), 0.01
+    assert ahead.seconds == pytest.approx(measuring + STEPS * (0.6 + 2 * 0.001 + 0.01) + last_model)
     assert ahead.examples.tolist() == [16 * STEPS] * 4
     assert (ahead.bytes_sent / BYTES).tolist() == [STEPS, STEPS, STEPS + 1, STEPS]
     assert ahead.model_bytes.tolist() == [2.5 * BYTES] * 4

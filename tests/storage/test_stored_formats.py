@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from support import TESTS, read_json
+from support import ACLMPI, TESTS, execute, largest_difference, read_json
 
 import aclmpi
 from aclmpi.app.cli import main
 
 
-@pytest.fixture(params=sorted(path.name for path in (TESTS / "stored").iterdir()))
+@pytest.fixture(params=["format-1", "format-2"])
 def stored(request):
     shutil.copytree(TESTS / "stored" / request.param, ".", dirs_exist_ok=True)
 
@@ -30,8 +30,19 @@ def test_a_finished_run_predicts_joins_and_reports(stored):
 def test_an_interrupted_run_goes_on_from_its_checkpoint(stored, capsys):
     assert main(["run", "config.yaml", "--out", "interrupted", "--resume"]) == 0
     assert "at step 20 of auto" in capsys.readouterr().out
+    assert largest_difference("interrupted", "finished") < 1e-5
     resumed, finished = (
         read_json(run, "results.json")["methods"] for run in ("interrupted", "finished")
     )
     assert resumed["auto"]["groups"] == finished["auto"]["groups"]
     assert resumed["auto"]["accuracy"] == pytest.approx(finished["auto"]["accuracy"], abs=0.02)
+
+
+@pytest.mark.parametrize("sample", ["format-1-rounds", "format-2-rounds"])
+def test_interrupted_rounds_go_on_with_each_clients_own_weights_on_two_ranks(sample):
+    shutil.copytree(TESTS / "stored" / sample, ".", dirs_exist_ok=True)
+    shutil.copy(TESTS / "stored/format-1/t.csv", ".")
+    done = execute(ACLMPI, "run", "config.yaml", "--out", "interrupted", "--resume", ranks=2)
+    assert "at step 3 of fedrep" in done.stdout
+    aclmpi.run("config.yaml", "unbroken")
+    assert largest_difference("interrupted", "unbroken") < 1e-5
