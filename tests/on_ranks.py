@@ -80,7 +80,7 @@ def gradients(world):
             with prepared(load_config(ARRAYS, overrides), world, Console(False)) as setup:
                 trainer = trained(setup, 20, pinned=pinned)
         assert isinstance(trainer.layout, Sharded) == sharded
-        whole = 3 * trainer.stack.parameters.nbytes
+        whole = (2 + len(trainer.optimiser.state)) * trainer.stack.parameters.nbytes
         assert trainer.model_bytes() < 0.8 * whole if sharded else trainer.model_bytes() == whole
         torch.save(
             [m.state_dict() for m in trainer.stack.models], f"case{number}-rank{world.rank}.pt"

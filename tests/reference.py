@@ -54,6 +54,8 @@ def plain_training(config, overrides, steps, label_prior=False):
             decay = train.weight_decay
             decay = 5 * (alpha**2 / data.sizes).sum() if decay == "auto" else decay
             optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9, weight_decay=decay)
+            if train.optimizer == "adamw":
+                optimizer = torch.optim.AdamW(model.parameters(), 0.05, weight_decay=decay)
             schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
             for step in range(steps):
                 batch = batches.at(step)

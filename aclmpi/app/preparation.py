@@ -80,6 +80,8 @@ def prepared(
         check_limits(config, *federation.label_counts.shape)
         encoding, task = federation.encoding, task_of(federation.encoding)
         config = suited(config, encoding.input_shape, int(federation.sizes.sum()))
+        if config.train.augment and len(encoding.shape) == 1:
+            raise InputError("train.augment changes images, and the inputs are vectors. Remove it.")
         if path := config.fed.alignment.path:
             federation.public = world.on_root(
                 lambda: read_new(path, config.data, encoding, False).x
@@ -100,7 +102,9 @@ def prepared(
         if bf16 and not all(world.allgather(has_fast_bf16(device))):
             bf16 = False
             console.say("This hardware only emulates bf16, which is far slower, so fp32 is used.")
-        data = ClientData(federation, task, device, assignment.channels_last(config))
+        data = ClientData(
+            federation, task, device, assignment.channels_last(config), config.train.augment
+        )
         architectures = Architectures(
             configs, models, of_client, device, config.seed, bf16, config.train.stack
         )

@@ -23,6 +23,8 @@ def suited(config: Config, shape: tuple[int, ...], examples: int) -> Config:
     elif config.data.source == "images":
         steps = int(np.clip(10 * examples // 32, 500, 3000))
         train |= {"steps": steps, "weight_decay": 5e-4, "evaluations": 5}
+    if config.train.optimizer == "adamw":
+        train |= {"lr": 1e-4 if config.model.pretrained else 2e-3, "weight_decay": 0.05}
     open_keys = {k: v for k, v in train.items() if k not in config.train.model_fields_set}
     model = config.model if config.models else config.model.model_copy(update={"name": name})
     return config.model_copy(

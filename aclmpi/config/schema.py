@@ -175,6 +175,7 @@ class PlanConfig(Section):
 class TrainConfig(Section):
     steps: Count = 500
     batch: Annotated[Count, Field(le=2**16)] = 32
+    optimizer: Annotated[Literal["sgd", "adamw"], Keyword] = "sgd"
     lr: Positive = 0.05
     momentum: Annotated[Real, Field(ge=0, lt=1)] = 0.9
     schedule: Annotated[Literal["cosine", "constant"], Keyword] = "cosine"
@@ -182,6 +183,7 @@ class TrainConfig(Section):
         NonNegative | Literal["auto"], expecting("a number from 0 up, or auto")
     ] = 0.0
     gradient: Annotated[Literal["sampled", "exact"], Keyword] = "sampled"
+    augment: Annotated[list[Annotated[Literal["flip", "crop"], Keyword]], Several] = []
     label_prior: bool = False
     finetune_steps: Count = 100
     finetune_lr: Positive | None = None

@@ -62,7 +62,7 @@ class Batch(NamedTuple):
 
     rows: Tensor  # (models, width)
     weights: Tensor
-    corners: Tensor | None  # (models, width, 2), for random crops
+    draws: Tensor | None  # (models, width, any), for random crops and flips
     counts: list[int]
     shares: np.ndarray  # (models,): the weight of this rank's examples
 
@@ -121,28 +121,28 @@ class Batches:
             self._draw(block)
         counts = self._counts[place].tolist()
         part = (place, slice(None), slice(max(counts, default=0)))
-        corners = None if self._corners is None else self._corners[part]
-        return Batch(self._rows[part], self._weights[part], corners, counts, self._shares[place])
+        draws = None if self._draws is None else self._draws[part]
+        return Batch(self._rows[part], self._weights[part], draws, counts, self._shares[place])
 
     def _draw(self, block: int) -> None:
         data, config = self.data, self.config
-        cropping, exact = data.federation.encoding.crop is not None, config.gradient == "exact"
+        exact = config.gradient == "exact"
         drawn = []
         for model in self.models:
             rng = stream(self.seed, "batch", model, block)
             clients, weights = draw(*self.job.feeders(model), config.batch, exact, self.length, rng)
             rows = data.train.first[clients] + rng.integers(data.federation.sizes[clients])
-            corners = rng.random((*rows.shape, 2 * cropping), np.float32)
-            drawn.append((self.member.takes(clients), rows, weights, corners))
+            draws = rng.random((*rows.shape, data.draws), np.float32)
+            drawn.append((self.member.takes(clients), rows, weights, draws))
 
         counts = np.array([mine.sum(1) for mine, *_ in drawn], np.int64).reshape(-1, self.length).T
         shape = (*counts.shape, counts.max(initial=0))
         packed = [np.zeros(shape, np.int64), np.zeros(shape, np.float32)]
-        packed.append(np.zeros((*shape, 2 * cropping), np.float32))
+        packed.append(np.zeros((*shape, data.draws), np.float32))
         for k, (mine, *parts) in enumerate(drawn):
             filled = np.arange(shape[2]) < counts[:, k, None]
             for target, part in zip(packed, parts, strict=True):
                 target[:, k][filled] = part[mine]
         self._counts, self._shares = counts, packed[1].sum(2)
         self._rows, self._weights = data.on_device(packed[0]), data.on_device(packed[1])
-        self._corners = data.on_device(packed[2]) if cropping else None
+        self._draws = data.on_device(packed[2]) if data.draws else None

@@ -1,11 +1,13 @@
 """The examples that a rank holds, on its device."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from aclmpi.data import augmentation
 from aclmpi.data.federation import Examples, Federation
 from aclmpi.tasks.task import Task
 
@@ -24,10 +26,17 @@ class Resident(NamedTuple):
 
 class ClientData:
     def __init__(
-        self, federation: Federation, task: Task, device: torch.device, channels_last: bool
+        self,
+        federation: Federation,
+        task: Task,
+        device: torch.device,
+        channels_last: bool,
+        augment: Sequence[str] = (),
     ) -> None:
         self.federation, self.task, self.device = federation, task, device
-        self.channels_last = channels_last
+        self.channels_last, self.augment = channels_last, augment
+        # The random numbers that a training example takes.
+        self.draws = 2 * bool(federation.encoding.crop) + augmentation.DRAWS * bool(augment)
         self._upload()
 
     def borrow(self, clients: np.ndarray) -> None:
@@ -40,11 +49,17 @@ class ClientData:
     def on_device(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device, non_blocking=True)
 
-    def prepare(self, x: Tensor, corners: Tensor | None = None) -> Tensor:
-        return self.federation.encoding.prepare(x, corners, self.channels_last)
+    def prepare(self, x: Tensor, draws: Tensor | None = None) -> Tensor:
+        """With `draws`, for training."""
+        corners = None if draws is None else draws[:, :2]
+        x = self.federation.encoding.prepare(x, corners, self.channels_last)
+        if draws is None or not self.augment:
+            return x
+        x = augmentation.augmented(x, self.augment, draws[:, -augmentation.DRAWS :])
+        return x if self.channels_last else x.contiguous()
 
-    def inputs(self, part: Resident, rows: Tensor, corners: Tensor | None = None) -> Tensor:
-        return self.prepare(part.x.index_select(0, rows), corners)
+    def inputs(self, part: Resident, rows: Tensor, draws: Tensor | None = None) -> Tensor:
+        return self.prepare(part.x.index_select(0, rows), draws)
 
     def losses(self, outputs: Tensor, rows: Tensor, label_prior: bool) -> Tensor:
         """Of each of the training examples at `rows`."""

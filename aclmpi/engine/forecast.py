@@ -7,6 +7,7 @@ import numpy as np
 
 from aclmpi.engine.costs import Pace, Timer, traffic
 from aclmpi.engine.measuring import measuring_seconds
+from aclmpi.engine.optimisers import OPTIMISERS
 from aclmpi.engine.schedule import Assignment, Schedule
 from aclmpi.engine.scopes import Scopes
 
@@ -79,7 +80,8 @@ Needs = tuple[np.ndarray, np.ndarray, list[tuple[int, int]]]
 def _stepwise(assignment: Assignment, timer: Timer) -> Needs:
     workload, ranks, size = timer.workload, len(assignment.ranks), timer.model_bytes(assignment)
     anchored = workload.jobs[assignment.job].base and timer.config.train.weight_decay
-    memory = size * (2 + (2 if anchored else 1) / (ranks if timer.sharded(assignment) else 1))
+    divided = OPTIMISERS[timer.config.train.optimizer].buffers + bool(anchored)
+    memory = size * (2 + divided / (ranks if timer.sharded(assignment) else 1))
     holders, users = workload.holders(assignment), workload.users[assignment.job]
     senders = [0 if holders is None else holders[users[model][0]] for model in assignment.models]
     examples = timer.batches(assignment).sum(0) * (assignment.last - assignment.first)

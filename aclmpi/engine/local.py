@@ -98,7 +98,7 @@ class LocalTrainer:
         for phase in objective.phases:
             changed = objective.penalty or objective.proximal or phase.trained or architectures.bf16
             descent = None if changed else self._descent
-            rows, weights, corners, counts = self._batches(clients, phase.epochs, rngs)
+            rows, weights, draws, counts = self._batches(clients, phase.epochs, rngs)
             if config.momentum:
                 for (flat,) in self.optimiser.state.values():
                     flat.zero_()
@@ -113,7 +113,7 @@ class LocalTrainer:
                 x = data.inputs(
                     data.train,
                     rows[part].flatten(),
-                    None if corners is None else corners[part].flatten(0, 1),
+                    None if draws is None else draws[part].flatten(0, 1),
                 )
                 with tolerating(self.model, len(x)), architectures.autocast():
                     if self.seats > 1:
@@ -137,12 +137,14 @@ class LocalTrainer:
                     stack.backward(
                         0, losses[0] if extra is None else losses[0] + extra, phase.trained
                     )
-                self._update(active, objective, decay)
+                self._update(active, objective, decay, step)
             self.examples += int(counts.sum())
             taken += np.count_nonzero(counts, 0)
         return totals / data.on_device(taken.astype(np.float32))
 
-    def _update(self, active: int, objective: LocalObjective, decay: Tensor | None) -> None:
+    def _update(
+        self, active: int, objective: LocalObjective, decay: Tensor | None, step: int
+    ) -> None:
         config = self.config
         gradients, parameters = self.stack.gradients[:active], self.stack.parameters[:active]
         if objective.proximal:
@@ -151,24 +153,24 @@ class LocalTrainer:
         if decay is not None:
             gradients.addcmul_(parameters, decay)
         uniform = config.weight_decay if decay is None else 0.0
-        self.optimiser.step([gradients], config.lr, uniform)
+        self.optimiser.step([gradients], config.lr, step, uniform)
 
     def _batches(
         self, clients: Sequence[int], epochs: int, rngs: list[np.random.Generator]
     ) -> tuple[Tensor, Tensor, Tensor | None, np.ndarray]:
-        """Rows, loss weights and crops, (steps, clients, width), and each batch's size."""
+        """Rows, loss weights and random draws, (steps, clients, width), and each batch's size."""
         data, sizes = self.data, self.sizes
         own = [
             epoch_batches(sizes[c], self.config.batch, epochs, rng)
             for c, rng in zip(clients, rngs, strict=True)
         ]
         places = np.full((len(own[0]), len(own), own[0].shape[1]), -1)
-        corners = np.zeros((*places.shape, 2 * bool(data.federation.encoding.crop)), np.float32)
+        draws = np.zeros((*places.shape, data.draws), np.float32)
         for seat, (batches, rng) in enumerate(zip(own, rngs, strict=True)):
             part = (slice(len(batches)), seat, slice(batches.shape[1]))
-            places[part], corners[part] = batches, rng.random(corners[part].shape, np.float32)
+            places[part], draws[part] = batches, rng.random(draws[part].shape, np.float32)
         counts = (places >= 0).sum(2)
         weights = ((places >= 0) / np.maximum(counts, 1)[..., None]).astype(np.float32)
         rows = places.clip(0) + data.train.first[list(clients)][:, None]
-        crops = data.on_device(corners) if corners.size else None
-        return data.on_device(rows), data.on_device(weights), crops, counts
+        noise = data.on_device(draws) if draws.size else None
+        return data.on_device(rows), data.on_device(weights), noise, counts

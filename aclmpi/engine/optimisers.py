@@ -1,9 +1,13 @@
 """Updates over flat buffers. An optimiser is given the parts that this rank updates."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+# The functions, since the Optimizer classes take seconds to import the compiler.
+from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 
@@ -14,10 +18,12 @@ class Optimiser(Protocol):
         self,
         gradients: list[Tensor],
         lr: float,
+        taken: int,
         weight_decay: float = 0.0,
         skip: Tensor | None = None,
     ) -> None:
-        """Update as many models as `gradients` has rows, and none if `skip` holds 1."""
+        """The update after `taken` others, for as many models as `gradients` has rows; or for
+        none, if `skip` holds 1."""
 
 
 class Sgd:
@@ -29,11 +35,11 @@ class Sgd:
         self,
         gradients: list[Tensor],
         lr: float,
+        taken: int,
         weight_decay: float = 0.0,
         skip: Tensor | None = None,
     ) -> None:
         count = len(gradients[0])
-        # The function, since the Optimizer class takes seconds to import the compiler.
         sgd(
             [part[:count] for part in self.parameters],
             list(gradients),
@@ -47,3 +53,50 @@ class Sgd:
             nesterov=False,
             maximize=False,
         )
+
+
+class AdamW:
+    """`momentum` is β₁."""
+
+    def __init__(self, parameters: list[Tensor], momentum: float) -> None:
+        self.parameters, self.momentum = parameters, momentum
+        self.state = {
+            name: [torch.zeros_like(part) for part in parameters]
+            for name in ("momentum", "squares")
+        }
+
+    def step(
+        self,
+        gradients: list[Tensor],
+        lr: float,
+        taken: int,
+        weight_decay: float = 0.0,
+        skip: Tensor | None = None,
+    ) -> None:
+        count = len(gradients[0])
+        adamw(
+            [part[:count] for part in self.parameters],
+            list(gradients),
+            [part[:count] for part in self.state["momentum"]],
+            [part[:count] for part in self.state["squares"]],
+            [],
+            [part.new_full((), taken) for part in gradients],
+            fused=True,
+            found_inf=skip,
+            amsgrad=False,
+            beta1=self.momentum,
+            beta2=0.999,
+            lr=lr,
+            weight_decay=weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
+
+
+class Kind(NamedTuple):
+    make: Callable[[list[Tensor], float], Optimiser]
+    buffers: int  # in its state
+    decoupled: bool  # whether weight decay shrinks the weights, and stays out of the gradient
+
+
+OPTIMISERS = {"sgd": Kind(Sgd, 1, False), "adamw": Kind(AdamW, 2, True)}

@@ -15,7 +15,7 @@ from aclmpi.engine.batches import Batch, Batches, Member
 from aclmpi.engine.buffers import SharedBuffers, tolerating
 from aclmpi.engine.data import ClientData
 from aclmpi.engine.jobs import Diverged, Job, Output
-from aclmpi.engine.optimisers import Optimiser, Sgd
+from aclmpi.engine.optimisers import OPTIMISERS
 from aclmpi.engine.stacks import ModelStack
 from aclmpi.errors import listing
 from aclmpi.models.state import State, state_of
@@ -63,7 +63,9 @@ class GroupTrainer:
             self.layout = Sharded(team.reducer, width)
         self._parts = self.layout.parts(self.stack.parameters)
         self._gradients = self.layout.parts(self.stack.gradients)
-        self.optimiser: Optimiser = Sgd(self._parts, config.momentum)
+        self.optimiser = OPTIMISERS[config.optimizer].make(self._parts, config.momentum)
+        # A prior belongs in the gradient, whatever the optimiser.
+        self._decoupled = OPTIMISERS[config.optimizer].decoupled and config.weight_decay != "auto"
         # Where weight decay pulls, if not to 0.
         self._anchors = [part.clone() for part in self._parts if start and config.weight_decay]
 
@@ -106,14 +108,16 @@ class GroupTrainer:
                     reducer.sum(flat.mul_(self._share))
 
     def update(self, step: int) -> None:
+        rate = self._rate(step)
         for i, part in enumerate(self._gradients):
+            target, scale = (self._parts[i], -rate) if self._decoupled else (part, 1)
             if self.config.weight_decay:
-                part.addcmul_(self._parts[i], self._decays[i])
+                target.addcmul_(self._parts[i], self._decays[i], value=scale)
             if self._anchors:
-                part.addcmul_(self._anchors[i], self._decays[i], value=-1)
+                target.addcmul_(self._anchors[i], self._decays[i], value=-scale)
             torch.maximum(self._broken, 1 - part.sum().isfinite().float(), out=self._broken)
         self._steps_broken += self._broken
-        self.optimiser.step(self._gradients, self._rate(step), skip=self._broken)
+        self.optimiser.step(self._gradients, rate, step, skip=self._broken)
 
     def settle(self, done: int) -> np.ndarray:
         world, names = self.team.world, self.data.federation.names
@@ -166,7 +170,7 @@ class GroupTrainer:
 
     def _loss(self, k: int, batch: Batch, part: slice | Tensor) -> Tensor:
         data, model, rows = self.data, self.stack.models[k], batch.rows[k, part]
-        x = data.inputs(data.train, rows, None if batch.corners is None else batch.corners[k, part])
+        x = data.inputs(data.train, rows, None if batch.draws is None else batch.draws[k, part])
         with tolerating(model, len(rows)), self.architectures.autocast():
             outputs = model(x)
         return data.losses(outputs, rows, self.job.label_prior) @ batch.weights[k, part]
@@ -190,8 +194,8 @@ class GroupTrainer:
         if len(rows) == 0:
             self.stack.gradients.zero_()
             return batch.weights.sum(1)
-        corners = None if batch.corners is None else batch.corners.flatten(0, 1)
-        x = data.inputs(data.train, rows, corners).unflatten(0, batch.rows.shape)
+        draws = None if batch.draws is None else batch.draws.flatten(0, 1)
+        x = data.inputs(data.train, rows, draws).unflatten(0, batch.rows.shape)
         with self.architectures.autocast():
             outputs = self.stack.forward_all(x).flatten(0, 1)
         each = data.losses(outputs, rows, self.job.label_prior).view_as(batch.weights)

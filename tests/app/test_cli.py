@@ -60,6 +60,7 @@ def test_a_client_left_out_of_its_own_model_is_told(arrays, capsys):
         (["methods=aclc", "plan.groups=7"], "only 6 clients"),
         (["methods=true-groups"], "needs planted groups"),
         (["data.path=nowhere"], "does not exist"),
+        (["train.augment=flip"], "changes images"),
         (["data.crop=3"], "Crop only images"),
         (["--out", "config.yaml/below"], "Cannot write"),
         (["--outt", "x"], "Unknown argument --outt"),

@@ -75,9 +75,9 @@ def test_the_lstm_trains_as_plain_pytorch_does():
     stack, optimiser = ModelStack(template, 2), torch.optim.SGD(plain.parameters(), 0.5, 0.9)
     ours, rng = Sgd([stack.parameters], 0.9), torch.Generator().manual_seed(0)
     x, y = torch.randint(10, (8, 25), generator=rng), torch.randint(2, (8,), generator=rng)
-    for _ in range(3):
+    for step in range(3):
         stack.backward(1, nn.functional.cross_entropy(stack.models[1](x.float()), y))
-        ours.step([stack.gradients], 0.5)
+        ours.step([stack.gradients], 0.5, step)
         optimiser.zero_grad()
         nn.functional.cross_entropy(plain[2](plain[1](plain[0](x))[0][:, -1]), y).backward()
         optimiser.step()

@@ -40,6 +40,7 @@ CHECKS = [
 CASES = [
     (True, False, ["model=mlp"]),
     (False, True, ["model=mlp", "train.weight_decay=auto"]),
+    (False, True, ["model.hidden=[]", "train.optimizer=adamw"]),
     (True, True, ["model=own_models:plain", "train.gradient=exact"]),
     (False, False, ["model=own_models:plain", "train.gradient=exact"]),
     (True, False, ["model=own_models:plain", "train.overlap=true", "train.weight_decay=auto"]),

@@ -79,8 +79,9 @@ def test_every_method_resumes_bit_for_bit(config, monkeypatch):
     check_same(config)
 
 
-def test_batch_norm_dropout_and_local_steps_resume(config):
-    config["train"]["local_steps"] = 2
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_batch_norm_dropout_and_local_steps_resume(config, optimizer):
+    config["train"] |= {"local_steps": 2, "optimizer": optimizer}
     assert not cut_short(config, 7) and not cut_short(config, 9)
     check_same(config)
 

@@ -8,8 +8,10 @@ import pytest
 import torch
 from reference import job, plain_training, trained, trainer_of
 from support import blobs, largest_difference, read_json, save_client, set_up, stored_models
+from torchvision.transforms import functional as images
 
 import aclmpi
+from aclmpi.data.augmentation import augmented
 from aclmpi.engine.batches import Batches, Member, draw
 from aclmpi.engine.jobs import Job
 from aclmpi.engine.stacks import ModelStack
@@ -37,6 +39,51 @@ def test_training_matches_plain_pytorch(arrays, model, override, prior):
         trainer.stack.models, plain_training(arrays, overrides, 70, prior), strict=True
     ):
         torch.testing.assert_close(ours.state_dict(), plain.state_dict(), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("stack", [1, 64], ids=["one by one", "stacked"])
+def test_adamw_matches_pytorchs(arrays, monkeypatch, stack):
+    monkeypatch.setattr("aclmpi.engine.architectures.MAX_STACK", stack)
+    overrides = ["model.hidden=[]", "train.optimizer=adamw", "train.weight_decay=0.3"]
+    with set_up(arrays, *overrides) as setup:
+        ours = [model.state_dict() for model in trained(setup, 40).stack.models]
+    plain = [model.state_dict() for model in plain_training(arrays, overrides, 40)]
+    torch.testing.assert_close(ours, plain, atol=2e-5, rtol=0)
+
+
+def test_flips_and_crops_match_torchvisions():
+    x = torch.randn(3, 2, 16, 24, generator=torch.Generator().manual_seed(0))
+    draws = torch.tensor([[0.2, 0.0, 0.99], [0.7, 0.5, 0.5], [0.4, 0.99, 0.15]])
+    padded = images.pad(x, [3, 2])
+    moved = [
+        images.crop(p, *at, 16, 24) for p, at in zip(padded, [(0, 6), (2, 3), (4, 1)], strict=True)
+    ]
+    assert torch.equal(augmented(x, ["crop"], draws), torch.stack(moved))
+    for kinds, (a, b, c) in ((["flip"], x), (["flip", "crop"], moved)):
+        assert torch.equal(
+            augmented(x, kinds, draws), torch.stack([images.hflip(a), b, images.hflip(c)])
+        )
+
+
+@pytest.mark.parametrize("method", ["centralized", "fedavg"])
+def test_flips_reach_training_and_not_scoring(method):
+    """The label is the bright half, so training on mirrored images leaves nothing to learn."""
+    rng = np.random.default_rng(0)
+    y = rng.integers(2, size=400)
+    x = rng.normal(size=(400, 8, 8)) + 2 * ((np.arange(8) < 4) == y[:, None, None])
+    save_client("d", "a", (x, y), (x, y))
+    config = {
+        "data": {"source": "arrays", "path": "d"},
+        "methods": method,
+        "fed": {"rounds": 2, "epochs": 2},
+    }
+    plain, flipped = (
+        aclmpi.run(config | {"train": {"steps": 60, "augment": kinds}}) for kinds in ([], "flip")
+    )
+    assert plain["methods"][method]["curves"]["loss"][-1][1] < 0.1
+    assert flipped["methods"][method]["curves"]["loss"][-1][1] > 0.5
+    labels = aclmpi.predict(flipped["folder"], "d/a.npz", "a").labels
+    assert np.mean(labels == y) == flipped["methods"][method]["accuracy"]
 
 
 def test_a_batch_holds_each_client_in_proportion():
