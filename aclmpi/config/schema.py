@@ -91,6 +91,7 @@ class DataConfig(Section):
     coarse: bool = False
     label: str | None = None
     client: str | None = None
+    subject: str | None = None
     text: str | None = None
     tokens: Annotated[Count, Field(le=4096)] | None = None
     test_column: str | None = None
@@ -118,15 +119,20 @@ class DataConfig(Section):
         if self.split.kind != "natural":
             owners["split"] = PUBLIC_SOURCES
         columns = ("label", "client", "text", "test_column", "ignore", "numeric", "categorical")
-        owners |= dict.fromkeys((*columns, "missing", "decimal", "header", "sheet"), ("table",))
+        owners |= dict.fromkeys(
+            (*columns, "subject", "missing", "decimal", "header", "sheet"), ("table",)
+        )
         owners |= {"match_case": ("table", "images"), "tokens": ("table", "sent140")}
         owners |= {"test_share": ("table", "images", *LEAF_SOURCES)}
         self._only_with("source", {**owners, "coarse": ("cifar100",), "image_size": ("images",)})
         if self.source == "table" and not self.label:
             raise ValueError("source 'table' needs 'label', the column to predict")
-        roles = [name.casefold() for name in (self.label, self.client, self.test_column) if name]
+        named = (self.label, self.client, self.subject, self.test_column)
+        roles = [name.casefold() for name in named if name]
         if len(set(roles)) < len(roles):
-            raise ValueError("'label', 'client' and 'test_column' must be different columns")
+            raise ValueError(
+                "'label', 'client', 'subject' and 'test_column' must be different columns"
+            )
         taken = [*roles, *map(str.casefold, self.ignore + self.numeric + self.categorical)]
         if self.text and self.text.casefold() in taken:
             raise ValueError(f"'text' is '{self.text}', which another key names too; keep one")

@@ -15,6 +15,7 @@ from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
 
 MAX_CHANNELS = 4
+KEYS = ("x_train", "y_train", "x_test", "y_test")
 
 
 def load(config: DataConfig, seed: int, world: World) -> Holdings:
@@ -76,8 +77,8 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 def _client(path: Path) -> Client:
     arrays = read_arrays(path)
-    if missing := [key for key in Client._fields if key not in arrays]:
-        raise InputError(f"{path} lacks {listing(missing)}. Save {listing(Client._fields)} in it.")
+    if missing := [key for key in KEYS if key not in arrays]:
+        raise InputError(f"{path} lacks {listing(missing)}. Save {listing(KEYS)} in it.")
     x_train, y_train = _labelled(arrays, "x_train", "y_train", path)
     if arrays["x_test"].size == 0 == arrays["y_test"].size:
         return Client(x_train, y_train, x_train[:0], y_train[:0])

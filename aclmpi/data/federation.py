@@ -16,6 +16,7 @@ from aclmpi.seeding import stream
 
 MAX_CLASSES = 1000
 MAX_CLIENTS = 20_000
+VALIDATION_SHARE = 0.2
 
 
 # Where a client's test examples came from: its number, a file, and the lines if it has any.
@@ -29,6 +30,7 @@ class Client(NamedTuple):
     y_train: np.ndarray
     x_test: np.ndarray
     y_test: np.ndarray
+    lots: np.ndarray | None = None  # of the training examples' subjects; see table/subjects.py
 
 
 @dataclass
@@ -94,6 +96,7 @@ class Federation:
     mine: np.ndarray  # the clients that this rank holds; a place in this list is a "slot"
     train: Examples
     test: Examples
+    lots: list[np.ndarray | None]  # of the clients that this rank loaded
     label_counts: np.ndarray  # (clients, classes), of training examples
     sizes: np.ndarray
     test_sizes: np.ndarray
@@ -153,6 +156,12 @@ def held_out(y: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarra
     return held
 
 
+def validation_bound(config: DataConfig) -> float:
+    """Subjects with a lot below this are tested, or else held out for validation."""
+    tested = 0 if config.test_column else config.test_share
+    return tested + VALIDATION_SHARE * (1 - tested)
+
+
 def federate(
     held: Holdings, config: DataConfig, seed: int, world: World, fixed: bool
 ) -> Federation:
@@ -163,7 +172,9 @@ def federate(
     def split(numbers: np.ndarray, clients: list[Client]) -> list[Client]:
         if not validating:
             return clients
-        return [_validating(c, seed, i) for i, c in zip(numbers.tolist(), clients, strict=True)]
+        return [
+            _validating(c, config, seed, i) for i, c in zip(numbers.tolist(), clients, strict=True)
+        ]
 
     def coded(clients: list[Client]) -> tuple[Examples, Examples]:
         return (
@@ -213,6 +224,7 @@ def federate(
         mine=mine,
         train=train,
         test=test,
+        lots=[client.lots for client in clients],
         label_counts=label_counts,
         sizes=label_counts.sum(1),
         test_sizes=test_sizes,
@@ -235,11 +247,15 @@ def federate(
     )
 
 
-def _validating(client: Client, seed: int, number: int) -> Client:
+def _validating(client: Client, config: DataConfig, seed: int, number: int) -> Client:
     """The client with a fifth of its training examples in place of its test examples."""
     x, y = client.x_train, client.y_train
-    held = held_out(y, 0.2, stream(seed, "validation", number))
-    return Client(x[~held], y[~held], x[held], y[held])
+    if client.lots is None:
+        held = held_out(y, VALIDATION_SHARE, stream(seed, "validation", number))
+        return Client(x[~held], y[~held], x[held], y[held])
+    held = client.lots < validation_bound(config)
+    held &= not held.all()
+    return Client(x[~held], y[~held], x[held], y[held], client.lots[~held])
 
 
 def _common_shape(clients: list[Client], names: list[str], world: World) -> tuple[int, ...]:

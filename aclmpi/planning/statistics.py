@@ -107,7 +107,7 @@ class ClientStatistics:
 
     @_remembered
     def sample(self) -> Sample:
-        """This rank's examples as random Fourier features, dealt to folds class by class."""
+        """This rank's examples as random Fourier features, dealt to folds by class or subject."""
         federation, seed = self.federation, self.config.seed
         most = int(np.clip(SAMPLE_TOTAL // len(self.sizes), *SAMPLE_EACH))
         rows, folds = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
@@ -116,7 +116,8 @@ class ClientStatistics:
             chosen = rng.permutation(len(labels))[:most]
             chosen = chosen[np.argsort(labels[chosen], kind="stable")]
             rows.append(federation.train.starts[slot] + chosen)
-            folds.append((np.arange(len(chosen)) + rng.integers(FOLDS)) % FOLDS)
+            turns, lots = np.arange(len(chosen)) + rng.integers(FOLDS), federation.lots[slot]
+            folds.append((turns if lots is None else (lots[chosen] * 2**40).astype(int)) % FOLDS)
         clients = np.repeat(federation.mine, [len(part) for part in rows[1:]])
         taken = np.concatenate(rows)
         return Sample(

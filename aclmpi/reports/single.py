@@ -43,6 +43,10 @@ def single(run: StoredRun) -> dict[str, Any]:
             if "local" in hits and m != "local"
         }
         page["answer"] += _what_it_gains(run, method, hits, gains.get(method))
+        if run.config.data.subject:
+            page["answer"].append(
+                "The intervals take a subject's rows as independent, so they are too narrow."
+            )
         page["methods"] = [_method_row(run, name, hits, gains.get(name)) for name in run.methods]
         page["clients"] = _client_rows(run, method, gains.get(method))
         page["gain_figure"] = (

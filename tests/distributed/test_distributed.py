@@ -73,6 +73,7 @@ def write_sources():
         write_leaf(source, source, users=5)
     return {
         "table": DATA | {"evaluate": "validation"},
+        "subjects": DATA | {"subject": "dose", "evaluate": "validation"},
         "tables": {"path": "tables", "label": DATA["label"]},
         "public": SIX | {"shift": {"kind": "rotation", "angles": [0, 30]}},
         **{

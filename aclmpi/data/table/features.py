@@ -86,3 +86,7 @@ class Table:
                     unseen[feature.name] = strangers
             at += feature.width
         return np.hstack([x, text.encoded(self.texts(rows))]) if text else x, unseen
+
+
+# A table, some of its rows, and the client of each.
+Share = tuple[Table, np.ndarray, np.ndarray]

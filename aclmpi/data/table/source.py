@@ -15,8 +15,10 @@ from aclmpi.config import DataConfig
 from aclmpi.data.federation import Client, Holdings, Reader, Tested, check_client_count, held_out
 from aclmpi.data.folders import Entry, file_size, share_out, visible
 from aclmpi.data.names import column_key, natural_order, value_key
+from aclmpi.data.table import subjects
 from aclmpi.data.table.cells import Words, usual_spellings, words
-from aclmpi.data.table.features import Table
+from aclmpi.data.table.features import Share, Table
+from aclmpi.data.table.leaks import leak_notes
 from aclmpi.data.table.profiling import Part, choose_features, spelling_notes
 from aclmpi.data.table.sheets import Sheet, read_sheet, table_stem
 from aclmpi.data.vocabulary import Vocabulary, learn_vocabulary
@@ -29,9 +31,6 @@ from aclmpi.storage.files import checksum
 MAX_VALUES = 2**30
 TRAIN_WORDS = ("train", "training", "false", "no", "0")
 TEST_WORDS = ("test", "testing", "true", "yes", "1")
-
-# A table, this rank's rows of it, and the client of each.
-Share = tuple[Table, np.ndarray, np.ndarray]
 
 
 class Layout(NamedTuple):
@@ -59,14 +58,31 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
     label = column_key(config.label)
     label_keys, labels = _labels(shares, label, config, world, notes)
 
+    needed = subjects.needed_for_training(shares, config, seed, world) if config.subject else []
+
+    def targets(share: Share) -> np.ndarray:
+        return share[0].words(label).numbered(label_keys)[share[1]]
+
+    def lots(share: Share) -> np.ndarray | None:
+        if not config.subject:
+            return None
+        drawn = subjects.lots(share, config, seed)
+        return drawn + np.isin(drawn, needed)  # past every bound
+
     def split(share: Share) -> Part:
-        y = share[0].words(label).numbered(label_keys)[share[1]]
-        return Part(*share, ~_test_rows(share, y, names, config, seed))
+        if config.test_column or (drawn := lots(share)) is None:
+            return Part(*share, ~_test_rows(share, targets(share), names, config, seed))
+        return Part(*share, drawn >= config.test_share)
 
     with world.agreement():
         parts = [split(share) for share in shares]
-    features, found = choose_features(parts, _feature_columns(sheets, config, world), config, world)
-    notes += found
+    if config.subject and config.test_column:
+        subjects.check_sides(shares, [~part.training for part in parts], config, world)
+    candidates = _feature_columns(sheets, config, world)
+    features, found = choose_features(parts, candidates, config, world)
+    notes += found + leak_notes(
+        parts, list(map(targets, shares)), len(labels), candidates, features, config.subject, world
+    )
     text = _vocabulary(parts, config, world, notes) if config.text else None
     width = sum(feature.width for feature in features) + (text.length if text else 0)
     if world.max(np.array([sum(len(part.rows) for part in parts)]))[0] * width > MAX_VALUES:
@@ -82,14 +98,15 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
         order, clients = np.lexsort((~part.training, part.clients)), []
         rows, training = part.rows[order], part.training[order]
         x, strangers = part.table.encoded(features, rows, text)
-        y, sheet = part.table.words(label).numbered(label_keys)[rows], part.table.sheet
+        y, drawn, sheet = targets(part[:3])[order], lots(part[:3]), part.table.sheet
         unseen.update(strangers)
         numbers, starts, sizes = np.unique(
             part.clients[order], return_index=True, return_counts=True
         )
         for number, start, end in zip(numbers, starts, starts + sizes, strict=True):
             cut = start + training[start:end].sum()
-            clients.append(Client(x[start:cut], y[start:cut], x[cut:end], y[cut:end]))
+            own = None if drawn is None else drawn[order[start:cut]]
+            clients.append(Client(x[start:cut], y[start:cut], x[cut:end], y[cut:end], own))
             tested.append((int(number), sheet.path.name, sheet.lines[rows[cut:end]]))
         return clients
 
@@ -158,7 +175,7 @@ def client_words(sheet: Sheet, config: DataConfig) -> Words:
 
 
 def _table(path: Path, config: DataConfig) -> Table:
-    roles = (config.label, config.client, config.test_column, config.text)
+    roles = (config.label, config.client, config.subject, config.test_column, config.text)
     sheet = labelled_rows(read_sheet(path, [name for name in roles if name], config), config)
     if config.text:
         sheet.require(config.text, "data.text")
@@ -225,7 +242,14 @@ def _feature_columns(sheets: list[Sheet], config: DataConfig, world: World) -> d
     for setting in ("ignore", "numeric", "categorical"):
         for name in getattr(config, setting):
             header.require(name, f"data.{setting}")
-    special = (config.label, config.client, config.test_column, config.text, *config.ignore)
+    special = (
+        config.label,
+        config.client,
+        config.subject,
+        config.test_column,
+        config.text,
+        *config.ignore,
+    )
     columns = {
         k: n for k, n in everything.items() if k not in {column_key(s or "") for s in special}
     }
