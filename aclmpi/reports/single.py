@@ -14,6 +14,7 @@ from aclmpi.tasks.scores import Gains, mean_gain, paired_gains
 
 MAX_GROUPS_LISTED = 30
 MAX_ROWS_OPEN = 40
+REFERENCES = {"local": "training alone", "centralized": "one model for all"}
 
 
 def single(run: StoredRun) -> dict[str, Any]:
@@ -22,13 +23,14 @@ def single(run: StoredRun) -> dict[str, Any]:
     page: dict[str, Any] = {
         "title": run.path.resolve().name,
         "method": method,
-        "answer": [_who_with_whom(method, groups)],
+        "answer": [_headline(run, method, groups)],
         "notes": [
             *run.results["notes"],
             *(f"{m}: {n}" for m, p in run.plans.items() for n in p["notes"]),
         ],
-        "groups": _group_rows(run, groups),
+        "groups": _group_rows(run, method, groups),
         "group_count": groups.max() + 1,
+        "warm": run.plans[method]["warm"],
         "partners": partners(run, method, groups),
         "phases": _phases(run),
         "environment": run.results["environment"],
@@ -56,7 +58,8 @@ def single(run: StoredRun) -> dict[str, Any]:
     return page
 
 
-def _who_with_whom(method: str, groups: np.ndarray) -> str:
+def _headline(run: StoredRun, method: str, groups: np.ndarray) -> str:
+    """Advice is given only where the scores bear it out, or in a plan, which has none."""
     clients, count = len(groups), groups.max() + 1
     if count == 1:
         who, what = f"all {clients:,} clients", "train one model together"
@@ -64,9 +67,24 @@ def _who_with_whom(method: str, groups: np.ndarray) -> str:
         who, what = f"the {clients:,} clients", "each have a model of their own"
     else:
         who, what = f"the {clients:,} clients", f"train in {count:,} groups"
-    if METHODS[method].recommends:
-        return f"{who.capitalize()} should {what}."
-    return f"With {method}, {who} {what}."
+    if not METHODS[method].recommends:
+        return f"With {method}, {who} {what}."
+    if doubt := _doubt(run, method) if run.trained else "":
+        return f"With {method}, {who} {what}, but {doubt}."
+    return f"{who.capitalize()} should {what}."
+
+
+def _doubt(run: StoredRun, method: str) -> str:
+    """Why the scores do not support the plan, against the references that it differs from."""
+    hits, sizes = run.arrays("scores.npz"), np.array(run.record["test_sizes"])
+    models = run.methods[method]["models"]
+    others = [name for name in REFERENCES if name in hits and run.methods[name]["models"] != models]
+    gains = {name: mean_gain(hits[method], hits[name], sizes) for name in others}
+    for name, (gain, margin) in gains.items():
+        if gain < -margin:
+            return f"{REFERENCES[name]} did better"
+    unclear = [REFERENCES[name] for name, (gain, margin) in gains.items() if gain <= margin]
+    return f"that is not clearly better than {' or '.join(unclear)}" if unclear else ""
 
 
 def _what_it_gains(
@@ -74,7 +92,13 @@ def _what_it_gains(
 ) -> list[str]:
     sizes = np.array(run.record["test_sizes"])
     lines = [f"With {method}, mean accuracy is {run.methods[method]['accuracy']:.1%}."]
-    for other, words in (("local", "training alone"), ("centralized", "one model for all")):
+    counts = run.label_counts[sizes > 0]
+    if run.methods[method]["accuracy"] < (blind := (counts.max(1) / counts.sum(1)).mean()) + 0.01:
+        lines.append(
+            f"Always answering a client's most frequent class would score about {blind:.1%}, so "
+            "that figure does not show that the model finds the rarer classes."
+        )
+    for other, words in REFERENCES.items():
         if (
             other in hits
             and other != method
@@ -107,7 +131,9 @@ def _what_it_gains(
     ]
 
 
-def _group_rows(run: StoredRun, groups: np.ndarray) -> list[dict[str, Any]]:
+def _group_rows(run: StoredRun, method: str, groups: np.ndarray) -> list[dict[str, Any]]:
+    # A round-based method's plan does not hold what its models were averaged from.
+    weights = None if METHODS[method].rounds else run.model_weights(method, len(groups))
     examples = np.bincount(groups, run.label_counts.sum(1)).astype(int)
     largest = np.sort(np.argsort(-np.bincount(groups), kind="stable")[:MAX_GROUPS_LISTED])
     members = {
@@ -119,9 +145,21 @@ def _group_rows(run: StoredRun, groups: np.ndarray) -> list[dict[str, Any]]:
             "size": len(names),
             "examples": examples[group],
             "members": listing(names, 20),
+            "fed_by": _shares(run, weights[[group]].toarray()[0]) if weights is not None else "",
         }
         for group, names in members.items()
     ]
+
+
+def _shares(run: StoredRun, weights: np.ndarray) -> str:
+    """The clients whose data trained a model, by their share of its loss."""
+    order = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]
+    words = [
+        f"{run.clients[i]} {f'{weights[i]:.0%}' if weights[i] >= 0.005 else '<1%'}"
+        for i in order[:5]
+    ]
+    rest = f" and {len(order) - 5:,} more with {weights[order[5:]].sum():.0%}" * (len(order) > 5)
+    return ", ".join(words) + rest
 
 
 def _method_row(

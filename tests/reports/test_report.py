@@ -5,11 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
-from support import read_json, write_clients
+from support import read_json, save_client, write_clients
 from tables import DATA, patients, save
 
 import aclmpi
 from aclmpi.app.cli import main
+from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.scores import mean_gain, paired_gains
 
 
@@ -49,12 +50,42 @@ def test_the_report_opens_with_the_answer_and_keeps_names_as_text(visit):
     results = aclmpi.run({"data": DATA, "train": {"steps": 100}}, "r")
     visit("r/report.html", width=400)
     page = visit("r/report.html")
-    assert page.inner_text("h1") == "The 4 clients should train in 2 groups."
+    assert page.inner_text("h1") == (
+        "With auto, the 4 clients train in 2 groups, "
+        "but that is not clearly better than training alone."
+    )
     assert f"{results['methods']['auto']['accuracy']:.1%}" in page.inner_text(".answer")
     assert sorted(page.locator(".clients td.text").all_inner_texts()) == sorted(names)
     assert page.locator("img").count() == 5
     graph = base64.b64decode(page.get_attribute("img[alt='Partner graph']", "src").split(",")[1])
     assert b"&lt;script&gt;" in graph and b"<script" not in graph
+
+
+def test_the_headline_gives_no_advice_that_the_scores_deny(visit):
+    write_clients("d", sizes=(200, 60, 30, 200), shifts=(0, 0, 0, 0))
+    config = {"data": {"source": "arrays", "path": "d"}, "methods": ["centralized", "aclmm"]}
+    aclmpi.run(config | {"plan": {"groups": 2}, "train": {"steps": 100}}, "r")
+    page = visit("r/report.html")
+    assert page.inner_text("h1").endswith(
+        "2 groups, but that is not clearly better than one model for all."
+    )
+    weights = StoredRun("r").model_weights("aclmm", 4).toarray()
+    for row, shares in zip(page.locator("#groups tr").all_inner_texts()[1:], weights, strict=True):
+        assert all(f"c{i} {share:.0%}" in row for i, share in enumerate(shares) if share > 0.01)
+    assert (weights > 0.01).sum() > 4  # so some client feeds a model that it does not use
+    scores = dict(np.load("r/scores.npz"))
+    np.savez("r/scores.npz", **scores | {"aclmm": scores["aclmm"] & (np.arange(400) % 3 > 0)})
+    assert main(["report", "r"]) == 0
+    assert visit("r/report.html").inner_text("h1").endswith("but one model for all did better.")
+
+
+def test_a_model_that_never_finds_the_rare_class_is_not_shown_as_a_success(visit):
+    x, y = np.random.default_rng(0).normal(size=(500, 2)), np.arange(500) % 25 == 0
+    save_client("d", "a", (x, y), (x, y))
+    aclmpi.run({"data": {"source": "arrays", "path": "d"}, "methods": "centralized"}, "r")
+    assert "most frequent class would score about 96.0%" in visit("r/report.html").inner_text(
+        ".answer"
+    )
 
 
 def test_the_report_stays_readable_at_a_thousand_clients(visit):
