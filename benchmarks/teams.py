@@ -19,7 +19,7 @@ CASES = {
     "4 groups": ["methods=aclmm", "train.steps=250"],
     "3 groups": ["methods=aclmm", "plan.groups=3", "train.steps=250"],
     "personalized": ["methods=personalized", "train.steps=40"],
-    "default methods": ["methods=local,centralized,auto", "train.steps=40"],
+    "default methods": ["methods=local,centralized,auto", "train.steps=100"],
     "centralized": ["methods=centralized"],
 }
 CABLE = Path("/sys/class/net/cable/statistics")

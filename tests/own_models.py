@@ -60,7 +60,7 @@ class Rooted(nn.Linear):
 
 
 class Faulty(nn.Linear):
-    """On rank 1, after 30 training passes, does what FAULT says, and records when."""
+    """On rank 1, 30 training passes after a checkpoint, does what FAULT says, and records when."""
 
     passes = 0
 
@@ -70,7 +70,7 @@ class Faulty(nn.Linear):
     def forward(self, x):
         from mpi4py import MPI
 
-        Faulty.passes += torch.is_grad_enabled()
+        Faulty.passes += torch.is_grad_enabled() and any(Path().glob("*/checkpoints/0*"))
         if Faulty.passes == 30 and MPI.COMM_WORLD.rank == 1 and (fault := os.environ.get("FAULT")):
             Path("fault-time").write_text(str(time.time()))
             if fault == "raise":
