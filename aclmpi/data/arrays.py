@@ -8,9 +8,9 @@ import numpy as np
 
 from aclmpi.config import DataConfig
 from aclmpi.data.encoding import Encoding, NewData
-from aclmpi.data.federation import Client, Holdings, Reader
 from aclmpi.data.folders import Entry, file_size, share_out, visible
 from aclmpi.data.formats import damaged
+from aclmpi.data.holdings import Client, Holdings, Reader
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from aclmpi.data.federation import check_client_count
+from aclmpi.data.holdings import check_client_count
 from aclmpi.data.names import natural_order
 from aclmpi.distributed.placement import place
 from aclmpi.distributed.world import World

@@ -14,8 +14,8 @@ from PIL import Image, ImageOps
 
 from aclmpi.config import DataConfig
 from aclmpi.data.encoding import Encoding, NewData
-from aclmpi.data.federation import Client, Holdings, Reader, Tested, held_out
 from aclmpi.data.folders import Entry, share_out, visible
+from aclmpi.data.holdings import Client, Holdings, Reader, Tested, held_out
 from aclmpi.data.names import natural_order, value_key
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing

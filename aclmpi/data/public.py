@@ -8,8 +8,8 @@ import numpy as np
 from aclmpi.config import DataConfig
 from aclmpi.data.arrays import read_new
 from aclmpi.data.catalogue import locate
-from aclmpi.data.federation import Client, Holdings, Reader, check_client_count
 from aclmpi.data.formats import ImageFile
+from aclmpi.data.holdings import Client, Holdings, Reader, check_client_count
 from aclmpi.data.shifts import group_count, shifted
 from aclmpi.data.splits import blocks, deal
 from aclmpi.distributed.placement import place

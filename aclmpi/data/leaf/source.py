@@ -11,8 +11,8 @@ from aclmpi.config import DataConfig
 from aclmpi.data import arrays
 from aclmpi.data.catalogue import data_home
 from aclmpi.data.encoding import Encoding, NewData
-from aclmpi.data.federation import Client, Holdings, Reader, check_client_count, held_out
 from aclmpi.data.folders import visible
+from aclmpi.data.holdings import Client, Holdings, Reader, check_client_count, held_out
 from aclmpi.data.leaf.files import CLASSES, count_examples, kind_of, read_users
 from aclmpi.data.names import natural_order
 from aclmpi.data.vocabulary import learn_vocabulary

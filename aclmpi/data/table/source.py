@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aclmpi.config import DataConfig
-from aclmpi.data.federation import Client, Holdings, Reader, Tested, check_client_count, held_out
 from aclmpi.data.folders import Entry, file_size, share_out, visible
+from aclmpi.data.holdings import Client, Holdings, Reader, Tested, check_client_count, held_out
 from aclmpi.data.names import column_key, natural_order, value_key
 from aclmpi.data.table import subjects
 from aclmpi.data.table.cells import Words, usual_spellings, words

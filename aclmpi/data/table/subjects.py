@@ -9,7 +9,7 @@ import hashlib
 import numpy as np
 
 from aclmpi.config import DataConfig
-from aclmpi.data.federation import validation_bound
+from aclmpi.data.holdings import validation_bound
 from aclmpi.data.table.cells import words
 from aclmpi.data.table.features import Share
 from aclmpi.distributed.world import World

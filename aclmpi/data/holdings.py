@@ -1,0 +1,87 @@
+"""What a source returns, and the rules that all sources share."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aclmpi.config import DataConfig
+from aclmpi.errors import InputError
+
+MAX_CLIENTS = 20_000
+VALIDATION_SHARE = 0.2
+
+
+# Where a client's test examples came from: its number, a file, and the lines if it has any.
+Tested = tuple[int, str, np.ndarray | None]
+
+
+class Client(NamedTuple):
+    """Inputs are (n, features) or (n, height, width, channels); labels are as the user has them."""
+
+    x_train: np.ndarray
+    y_train: np.ndarray
+    x_test: np.ndarray
+    y_test: np.ndarray
+    lots: np.ndarray | None = None  # of the training examples' subjects; see table/subjects.py
+
+
+@dataclass
+class Reader:
+    """Reads the clients with some numbers, in ascending order, with no help from other ranks."""
+
+    read: Callable[[np.ndarray], list[Client]]
+    seconds: float = 0.0
+
+    def __call__(self, numbers: np.ndarray) -> list[Client]:
+        began = time.perf_counter()
+        clients = self.read(numbers)
+        self.seconds += time.perf_counter() - began
+        return clients
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """What a source returns. `clients` are this rank's, in the order of `names`.
+
+    A source that gives `labels` has already replaced each label by its place among them.
+    """
+
+    names: list[str]
+    owners: np.ndarray
+    clients: list[Client]
+    read: Reader
+    movable: np.ndarray | bool  # whether every rank can read each client
+    labels: list[Any] | None = None
+    true_groups: np.ndarray | None = None
+    scaled: bool = False
+    validation: bool = False  # the source has already put validation data in place of test data
+    reader: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    tested: list[Tested] = field(default_factory=list)
+
+
+def check_client_count(count: int) -> None:
+    if count > MAX_CLIENTS:
+        raise InputError(
+            f"There are {count:,} clients and the limit is {MAX_CLIENTS:,}. "
+            "Merge small clients, or run on a part of them."
+        )
+
+
+def held_out(y: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
+    """Which examples to hold out: `share` of them, rounded down, spread over the classes."""
+    order = rng.permutation(len(y))
+    order = order[np.argsort(y[order], kind="stable")]
+    count = int(len(y) * share + 1e-9)
+    held = np.zeros(len(y), bool)
+    held[order[((np.arange(count) + rng.random()) * len(y) / max(count, 1)).astype(int)]] = True
+    return held
+
+
+def validation_bound(config: DataConfig) -> float:
+    """Subjects with a lot below this are tested, or else held out for validation."""
+    tested = 0 if config.test_column else config.test_share
+    return tested + VALIDATION_SHARE * (1 - tested)
