@@ -1,7 +1,7 @@
 """The Python interface. Importing it starts neither MPI nor PyTorch."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,13 +39,18 @@ def run(
 
 
 def predict(
-    run: PathLike, data: PathLike, client: str | None = None, method: str | None = None
+    run: PathLike,
+    data: PathLike,
+    client: str | None = None,
+    method: str | None = None,
+    *,
+    at: Sequence[float] = (),
 ) -> Predictions:
-    """As `aclmpi predict`: the labels and probabilities for the examples in the file `data`."""
+    """As `aclmpi predict`, for the examples in the file `data`. `at` has times, for survival."""
     from aclmpi.app import predict as prediction
     from aclmpi.storage.stored import StoredRun
 
-    return prediction.predict(StoredRun(run), Path(data), client, method)[0]
+    return prediction.predict(StoredRun(run), Path(data), client, method, at)
 
 
 def join(run: PathLike, data: PathLike, client: str) -> dict[str, Any]:
@@ -57,7 +62,8 @@ def join(run: PathLike, data: PathLike, client: str) -> dict[str, Any]:
 
 
 def load_model(run: PathLike, client: str, method: str | None = None) -> "torch.nn.Module":
-    """The client's model in evaluation mode: standardised inputs in, logits with its prior out."""
+    """The client's model in evaluation mode. It takes standardised inputs, and gives logits with
+    its prior, or one column with the predicted number or the risk."""
     from aclmpi.app import predict as prediction
     from aclmpi.storage.stored import StoredRun
 

@@ -8,14 +8,12 @@
 import argparse
 
 import numpy as np
-from harness import run, say, table
-
-from aclmpi.tasks.scores import mean_and_spread, paired_gains
+from harness import mean_and_spread, run, say, table
 
 
 def row(name: str, runs: list[dict]) -> list[object]:
     found = [r["methods"][name] for r in runs]
-    gains = [paired_gains(r["hits"][name], r["hits"]["local"], r["test_sizes"]) for r in runs]
+    gains = [r["gains"][name] for r in runs]
     return [
         name,
         "/".join(str(method["models"]) for method in found),

@@ -1,6 +1,5 @@
 """What the benchmarks share: runs in scratch folders, interleaved timing, and Markdown tables."""
 
-import csv
 import json
 import os
 import statistics
@@ -12,8 +11,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import aclmpi
 from aclmpi.app import run as flow
 from aclmpi.app.console import Console
@@ -21,18 +18,22 @@ from aclmpi.config import load_config
 from aclmpi.distributed.launch import launcher
 from aclmpi.distributed.world import World
 from aclmpi.storage.stored import StoredRun
+from aclmpi.tasks.classification import Classification
+from aclmpi.tasks.gains import paired_gains
+from aclmpi.tasks.scores import Scores
 
+mean_and_spread = Classification([0, 1]).metrics[0].spread
 CONFIGS = Path(__file__).parent.parent / "configs"
 ENVIRONMENT = dict(os.environ)  # before MPI starts in this process, and adds variables of its own
 
 
 def run(config: str | Mapping[str, Any], *overrides: str) -> dict[str, Any]:
-    """The results of a shipped config or a mapping, with each test example's hit or miss."""
+    """The results of a shipped config or a mapping, with each method's gains over `local`."""
     source = CONFIGS / f"{config}.yaml" if isinstance(config, str) else config
     settings = load_config(source, overrides).model_dump(mode="json", exclude_unset=True)
     with tempfile.TemporaryDirectory() as scratch:
         results = aclmpi.run(settings, Path(scratch, "run"))
-        return results | World().on_root(lambda: _examples(StoredRun(results["folder"])))
+        return results | World().on_root(lambda: _gains(Scores(StoredRun(results["folder"]))))
 
 
 def run_on(count: int, threads: int, config: str, *overrides: str) -> dict[str, Any]:
@@ -77,15 +78,14 @@ def training_seconds(results: dict[str, Any]) -> float:
     return sum(results["seconds"][phase] for phase in ("train", "evaluate", "store"))
 
 
-def _examples(stored: StoredRun) -> dict[str, Any]:
-    found = {
-        "hits": stored.arrays("scores.npz"),
-        "test_sizes": np.array(stored.record["test_sizes"]),
+def _gains(scores: Scores) -> dict[str, Any]:
+    methods = scores.run.methods if "local" in scores.run.methods else ()
+    alone = scores.records("local") if methods else None
+    return {
+        "gains": {
+            m: paired_gains(scores.first, scores.records(m), alone, scores.tests) for m in methods
+        }
     }
-    if stored.has("test_rows.csv"):
-        with (stored.path / "test_rows.csv").open() as file:
-            found["test_lines"] = [int(row["line"]) for row in csv.DictReader(file)]
-    return found
 
 
 def measured(process: subprocess.Popen) -> int:

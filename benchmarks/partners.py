@@ -7,9 +7,7 @@ Each kind of target gets the η that does best on validation data, with a seed o
 
 import sys
 
-from harness import run, table
-
-from aclmpi.tasks.scores import mean_and_spread
+from harness import mean_and_spread, run, table
 
 
 def accuracy(seed: int, *keys: str, method: str = "fedhenn-hetero") -> float:

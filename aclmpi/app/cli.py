@@ -39,6 +39,13 @@ def _count(text: str, least: int = 1) -> int:
     return int(text)
 
 
+def _times(text: str) -> list[float]:
+    try:
+        return [float(word) for word in text.replace(",", " ").split()]
+    except ValueError:
+        raise argparse.ArgumentTypeError("give numbers with commas, such as 30,365") from None
+
+
 def _counts(text: str) -> list[int]:
     return sorted(set(map(_count, text.split(","))))
 
@@ -95,6 +102,7 @@ def build_parser() -> Parser:
         sub.add_argument("input", type=Path, metavar="INPUT", help=f"{text}, in the run's format")
         sub.add_argument("--client", required=sub is join, metavar="NAME")
     predict.add_argument("--method", metavar="M", help="default: auto, if the run has it")
+    predict.add_argument("--at", type=_times, default=[], help="survival times, such as 30,365")
     predict.add_argument("--out", type=Path, metavar="FILE", help="default: standard output")
     report = command("report", "write a run's report again, or compare runs and seeds")
     report.add_argument("runs", nargs="+", type=Path, metavar="RUN")

@@ -20,7 +20,7 @@ def run(args: Namespace, world: World, console: Console) -> None:
 
     out = args.out or world.on_root(partial(default_path, args.config.stem, args.resume))
     results = run(config, out, args.resume, world, console, args.stop)
-    console.closing_table(results)
+    world.on_root(partial(_show, out, console))
     console.say(f"Done in {results['seconds']['total']:.0f} s. Open {out / 'report.html'}")
 
 
@@ -31,9 +31,16 @@ def plan(args: Namespace, world: World, console: Console) -> None:
 
     out = args.out or world.on_root(partial(default_path, f"{args.config.stem}-plan", False))
     results = plan(config, out, world, console)
-    console.closing_table(results)
+    world.on_root(partial(_show, out, console))
     show_estimate(results, [str(args.config), *args.overrides], console)
     console.say(f"Planned in {results['seconds']['total']:.0f} s. Open {out / 'report.html'}")
+
+
+def _show(out: Path, console: Console) -> None:
+    from aclmpi.reports.closing import closing_table
+    from aclmpi.storage.stored import StoredRun
+
+    console.table(*closing_table(StoredRun(out)))
 
 
 def study(args: Namespace, world: World, console: Console) -> None:
@@ -119,20 +126,21 @@ def predict(args: Namespace, console: Console) -> None:
     from aclmpi.methods.registry import answering
     from aclmpi.storage.spreadsheet import write_csv, write_rows
     from aclmpi.storage.stored import StoredRun
+    from aclmpi.tasks.predictions import as_table
 
     if args.out and args.out.exists() and not (args.out.is_file() and args.out.stat().st_size == 0):
         raise InputError(f"{args.out} exists. Remove it, or choose another --out.")
     run = StoredRun(args.run)
-    found, table = prediction.predict(run, args.input, args.client, args.method)
+    found = prediction.predict(run, args.input, args.client, args.method, args.at)
     for note in found.notes:
         print(printable(note), file=sys.stderr)
     if args.out:
-        write_csv(args.out, *table)
+        write_csv(args.out, *as_table(found))
         console.say(
             f"Saved {len(found.ids):,} predictions of {answering(run, args.method)} in {args.out}"
         )
     else:
-        write_rows(sys.stdout, *table)
+        write_rows(sys.stdout, *as_table(found))
 
 
 def join(args: Namespace, console: Console) -> None:
@@ -150,7 +158,10 @@ def join(args: Namespace, console: Console) -> None:
         console.say(
             f"{method}: '{placed['client']}' gets model {number}, of {listing(members)}{why}."
         )
-    console.say("Its own data did not shape the model. 'aclmpi predict' now knows its name.")
+    shaped = "Its own data did not shape the model."
+    if placed["weights"]:
+        shaped = f"Its data shaped only its own weights under {listing(placed['weights'])}."
+    console.say(f"{shaped} 'aclmpi predict' now knows its name.")
 
 
 def report(args: Namespace, console: Console) -> None:
@@ -164,7 +175,7 @@ def report(args: Namespace, console: Console) -> None:
         raise InputError(f"--out is {out}, and a report is a web page. End the name in .html.")
     write_report(runs, out)
     if len(runs) == 1:
-        console.closing_table(runs[0].results)
+        _show(runs[0].path, console)
     else:
         page = comparison(runs)
         rows = [[s["name"], str(len(s["runs"])), *s["cells"]] for s in page["settings"]]

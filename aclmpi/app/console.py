@@ -6,15 +6,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import rich.console
 from rich import box, progress
 from rich.table import Table
 
 LOG_SECONDS = 30.0
-MAX_LISTED_GROUPS = 12
 
 
 def printable(text: str) -> str:
@@ -93,50 +90,3 @@ class Console:
         print_lines = "\n".join(line.rstrip() for line in captured.get().splitlines())
         if not self.out.quiet:
             print(f"\n{print_lines}\n", flush=True)
-
-    def closing_table(self, results: dict[str, Any]) -> None:
-        methods, rows = results["methods"], []
-        alone = methods.get("local", {}).get("per_client")
-        for name, method in methods.items():
-            row = {"method": name, "models": str(method["models"])}
-            if "accuracy" in method:
-                scores = np.array(method["per_client"], float)
-                row |= {
-                    "accuracy": f"{method['accuracy']:.1%}",
-                    "worst": f"{np.nanmin(scores):.1%}",
-                }
-                if alone:
-                    gained = (scores > np.array(alone, float)).sum()
-                    row["beat local"] = (
-                        "" if name == "local" else f"{gained}/{np.isfinite(scores).sum()}"
-                    )
-            rows.append(row | {"groups": _groups(method["groups"], results["clients"])})
-        self.table(list(rows[0]), [list(row.values()) for row in rows])
-
-
-def _groups(groups: list[int], names: list[str]) -> str:
-    count = max(groups) + 1
-    if count == 1:
-        return "all together"
-    if count == len(names):
-        return "each its own"
-    members: list[list[str]] = [[] for _ in range(count)]
-    for name, group in zip(names, groups, strict=True):
-        members[group].append(name)
-    listed = " ".join("{" + ", ".join(_runs(group)) + "}" for group in members)
-    if len(listed) <= 200:
-        return listed
-    sizes = sorted(map(len, members), reverse=True)
-    more = ", ..." if count > MAX_LISTED_GROUPS else ""
-    return f"of {', '.join(map(str, sizes[:MAX_LISTED_GROUPS]))}{more} clients"
-
-
-def _runs(names: list[str]) -> list[str]:
-    """Consecutive numbers as ranges: 0, 1, 2, 5 is 0-2, 5."""
-    runs: list[list[str]] = []
-    for name in names:
-        if runs and runs[-1][-1].isdecimal() and name == str(int(runs[-1][-1]) + 1):
-            runs[-1].append(name)
-        else:
-            runs.append([name])
-    return [run[0] if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]

@@ -1,4 +1,4 @@
-"""Placing a new client in a finished run, from its summary alone."""
+"""Placing a new client in a finished run, with no retraining."""
 
 from functools import cached_property, partial
 from pathlib import Path
@@ -7,17 +7,23 @@ from typing import Any
 import numpy as np
 import torch
 from filelock import FileLock
+from torch import Tensor, nn
 
 from aclmpi.app.predict import Models
 from aclmpi.data import read_new
 from aclmpi.data.names import value_key
 from aclmpi.errors import InputError, listing
+from aclmpi.methods.partial import newcomers
 from aclmpi.methods.registry import joinable
+from aclmpi.models.table import Blend
 from aclmpi.planning import divergences
 from aclmpi.planning.features import describe, pretrained_network
 from aclmpi.planning.summaries import FourierMap, Summaries, sum_by, summarise
 from aclmpi.storage.files import writing
 from aclmpi.storage.stored import StoredRun
+
+# A client's own weights are fitted to so many of its examples at most.
+MAX_FITTED = 5000
 
 
 def join(run: StoredRun, path: Path, client: str) -> dict[str, Any]:
@@ -34,6 +40,9 @@ def join(run: StoredRun, path: Path, client: str) -> dict[str, Any]:
     distances = {method: newcomer.distances(method) for method in methods}
     record["models"] = {method: int(row.argmin()) for method, row in distances.items()}
     record["divergences"] = {method: row.tolist() for method, row in distances.items()}
+    placed = record["models"].items()
+    record["weights"] = {m: newcomer.weights(m, n) for m, n in placed if run.pools_in_part(m)}
+    record["margins"] = {m: newcomer.margin(m, n) for m, n in placed if models.task.bins}
     with writing(run.path / "joined"):
         (run.path / "joined").mkdir(exist_ok=True)
         with FileLock(run.path / "joined" / ".lock"):
@@ -67,16 +76,57 @@ class _Newcomer:
             own = np.array([value_key(name) == value_key(client) for name in data.clients])
             self.x, self.y = self.x[own], self.y[own]
             self.notes.append(f"Only the {own.sum():,} rows of '{client}' are used.")
-        self.counts = np.bincount(self.y, minlength=len(models.encoding.labels))
+        coding = models.encoding.coding
+        self.targets = torch.from_numpy(coding.coded(self.y))
+        self.y = coding.strata(self.targets.numpy())
+        self.counts = np.bincount(self.y, minlength=coding.count)
+        self.rows = torch.arange(len(self.x))
+        self.some = self.rows[:: -(-len(self.x) // MAX_FITTED)]
+
+    def weights(self, method: str, number: int) -> dict[str, list[float]]:
+        own = self._fitted(method, number, self.some).own()
+        return {name: values.flatten().tolist() for name, values in own.items()}
+
+    def margin(self, method: str, number: int) -> float:
+        """From errors on examples that the model did not see."""
+        task, parts = self.models.task, []
+        for rows, others in ((self.some[::2], self.some[1::2]), (self.some[1::2], self.some[::2])):
+            if self.run.pools_in_part(method):
+                model: nn.Module = self._fitted(method, number, others)
+            else:
+                model = self.models.model(method, number)
+            parts.append(task.records(self._outputs(model, rows), self.targets[rows]))
+        own = task.histogram(torch.cat(parts).numpy())
+        return float(task.margins(own[None], self.models.errors(method).sum(0))[0])
+
+    def _fitted(self, method: str, number: int, rows: Tensor) -> Blend:
+        state, x = self.run.model(method, number), self.models.inputs(self.x, rows)
+        return newcomers.fitted(state, x, self.targets[rows], self.models.task)
+
+    def _outputs(self, model: nn.Module, rows: Tensor) -> Tensor:
+        return self.models.outputs(model, self.x, rows, torch.zeros_like(self.rows))
+
+    def _loss(self, method: str, number: int) -> float:
+        """A model that pools in part is given the client's own intercept first."""
+        task = self.models.task
+        if not self.run.pools_in_part(method):
+            outputs = self._outputs(self.models.model(method, number), self.rows)
+            prior = task.offsets(self.counts) * self.run.plans[method]["label_prior"]
+            return float(task.losses(outputs + torch.from_numpy(prior), self.targets).mean())
+        outputs = self._outputs(newcomers.blank(self.run.model(method, number)), self.rows)
+        return newcomers.shifted_loss(outputs, self.targets, task)
 
     def distances(self, method: str) -> np.ndarray:
-        """The divergence to each group, taken as one client."""
+        """The divergence to each group, taken as one client; or how much worse its model is."""
         groups, name = (
             np.array(self.run.methods[method]["groups"]),
             self.run.plans[method].get("divergence"),
         )
         if not groups.any():
             return np.zeros(1)
+        if name == "gradient":
+            losses = np.array([self._loss(method, number) for number in range(groups.max() + 1)])
+            return losses - losses.min()
         if name == "label-js":
             pooled = sum_by(groups, self.run.label_counts, groups.max() + 1)
             return divergences.label_js(self.counts[None], pooled)[0]

@@ -23,7 +23,7 @@ from aclmpi.engine.warm_up import warm_up
 from aclmpi.engine.workload import Workload
 from aclmpi.errors import InputError
 from aclmpi.methods.checks import check_limits, check_methods
-from aclmpi.methods.jobs import make_jobs
+from aclmpi.methods.jobs import make_workload
 from aclmpi.methods.registry import METHODS
 from aclmpi.models import assignment, build_model, is_built_in
 from aclmpi.models.state import parameter_count
@@ -60,8 +60,7 @@ class Setup(NamedTuple):
 
     def workload(self, plans: dict[str, Plan]) -> Workload:
         federation, ranks = self.data.federation, self.everyone.world.size
-        jobs = make_jobs(plans, self.config, federation.sizes)
-        return Workload.of(jobs, self.config, self.architectures, federation, ranks)
+        return make_workload(plans, self.config, self.architectures, federation, ranks)
 
 
 @contextmanager
@@ -79,7 +78,7 @@ def prepared(
         federation = load_federation(config.data, config.seed, world, fixed)
         check_limits(config, *federation.label_counts.shape)
         encoding, task = federation.encoding, task_of(federation.encoding)
-        config = suited(config, encoding.input_shape, int(federation.sizes.sum()))
+        config = suited(config, encoding.input_shape, federation.label_counts, task.name)
         if config.train.augment and len(encoding.shape) == 1:
             raise InputError("train.augment changes images, and the inputs are vectors. Remove it.")
         if path := config.fed.alignment.path:

@@ -1,30 +1,27 @@
 """`aclmpi run`: load, plan, train, score, store. Every rank calls these functions."""
 
 import time
-from collections.abc import Callable
-from dataclasses import asdict
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from aclmpi.app import summary
 from aclmpi.app.console import Console
+from aclmpi.app.outcomes import Outcomes, gathered_tests, store_test_rows
 from aclmpi.app.preparation import Setup, prepared
 from aclmpi.config import Config
-from aclmpi.data.federation import Federation
 from aclmpi.distributed.world import World
 from aclmpi.engine.jobs import Job
-from aclmpi.engine.progress import PHASES, Outcome, Progress
+from aclmpi.engine.progress import PHASES, Progress
 from aclmpi.engine.recorder import Recorder
-from aclmpi.engine.sampling import ClientSampler
 from aclmpi.engine.training import train
 from aclmpi.methods.jobs import make_plans
+from aclmpi.methods.partial.blending import blended
+from aclmpi.methods.partial.members import members_name
 from aclmpi.planning.plan import Plan, load_plans, save_plans
-from aclmpi.reports.tensorboard import write_events
-from aclmpi.storage.folder import RunFolder, claimed
-from aclmpi.storage.spreadsheet import write_csv
+from aclmpi.storage.folder import RunFolder, claimed, settled
 
 Results = dict[str, Any]
 
@@ -33,7 +30,10 @@ def run(
     config: Config, out: Path, resume: bool, world: World, console: Console, stop: list[int]
 ) -> Results:
     began = time.perf_counter()
-    with claimed(out, resume, world) as folder, prepared(config, world, console) as setup:
+    with ExitStack() as stack:
+        folder = stack.enter_context(claimed(out, resume, world))
+        config = world.on_root(partial(settled, config, folder))
+        setup = stack.enter_context(prepared(config, world, console))
         loaded, federation = time.perf_counter(), setup.data.federation
         world.on_root(partial(folder.check_same, "run", setup.config, setup.record()))
         if world.on_root(partial(folder.has, "results.json")):
@@ -44,34 +44,52 @@ def run(
         seconds = {"load": loaded - began, "plan": time.perf_counter() - loaded}
 
         workload, recorder = setup.workload(plans), None
-        jobs = list(workload.jobs.values())
+        jobs, tests = list(workload.jobs.values()), gathered_tests(federation, world)
         with console.progress({job.name: _label(job) for job in jobs}) as advance:
-            observer = _Observer(setup, folder, console, advance)
+            outcomes = Outcomes(setup, folder, console, advance, tests)
             with world.agreement():
                 if world.is_root:
-                    blank = setup.data.task.blank_records
-                    recorder = Recorder(
-                        jobs, folder, federation.test_sizes, blank, observer, began, resume
-                    )
+                    task = setup.data.task
+                    recorder = Recorder(jobs, folder, tests.sizes, task, outcomes, began, resume)
             schedule, usage = train(workload, setup.data, setup.everyone, folder, recorder, stop)
-        _store_test_rows(federation, folder, world)
+        for name, plan in plans.items():
+            if plan.bins is not None:
+                _blend(name, plan, workload.jobs[members_name(name)], outcomes, recorder)
+        store_test_rows(federation, folder, world)
 
         def finish() -> Results:
             assert recorder
-            outcomes = recorder.progress.outcomes
-            folder.write_arrays("scores.npz", {name: outcomes[name].records for name in plans})
+            methods, lead = outcomes.store(list(plans))
             teams = dict.fromkeys(workload.jobs, 1)
             for assignment in schedule.assignments:
                 teams[assignment.job] = max(teams[assignment.job], len(assignment.ranks))
             return summary.finish(
                 setup,
                 folder,
-                {name: observer.methods[name] for name in plans},
+                methods,
                 {"total": recorder.progress.seconds} | seconds | _seconds(recorder.progress),
-                {"schedule": {"teams": teams, "ranks": list(map(asdict, usage))}},
+                {"metric": lead, "schedule": {"teams": teams, "ranks": list(map(asdict, usage))}},
             )
 
         return world.on_root(finish)
+
+
+def _blend(name: str, plan: Plan, job: Job, outcomes: Outcomes, recorder: Recorder | None) -> None:
+    """Collective. The `job` of the members becomes a part of the method's outcome."""
+    setup = outcomes.setup
+    outcome, chosen = blended(
+        name, plan, setup.statistics(outcomes.say), setup.data, outcomes.folder
+    )
+
+    def add() -> None:
+        assert recorder and outcome
+        members = recorder.progress.outcomes.pop(job.name)
+        seconds = {phase: outcome.seconds[phase] + members.seconds[phase] for phase in PHASES}
+        recorder.progress.outcomes[name] = replace(outcome, losses=members.losses, seconds=seconds)
+        recorder.read_clocks()
+        outcomes.add(name, job, recorder.progress.outcomes[name], {"blend": chosen})
+
+    setup.everyone.world.on_root(add)
 
 
 def stored_plans(
@@ -98,54 +116,3 @@ def _seconds(progress: Progress) -> dict[str, float]:
     spent = {p: sum(outcome.seconds[p] for outcome in progress.outcomes.values()) for p in PHASES}
     rest = max(progress.training - spent["train"] - spent["evaluate"] - spent["store"], 0)
     return spent | {phase: spent[phase] + rest for phase in ("train", "communication")}
-
-
-class _Observer:
-    """On rank 0: shows the progress, and writes each method's results as it finishes."""
-
-    def __init__(
-        self,
-        setup: Setup,
-        folder: RunFolder,
-        console: Console,
-        advance: Callable[[str, float], None],
-    ) -> None:
-        self.setup, self.folder, self.say, self.advance = setup, folder, console.say, advance
-        self.methods: Results = {}
-
-    def advanced(self, job: Job, share: float) -> None:
-        self.advance(job.name, min(share, 0.999))
-
-    def finished(self, job: Job, outcomes: dict[str, Outcome]) -> None:
-        config, data = self.setup.config, self.setup.data
-        self.advance(job.name, 1)
-        if job.rounds:
-            sampler = ClientSampler(data.federation.sizes, config.fed.share, config.seed)
-            if absent := sampler.never_drawn(job.steps):
-                self.say(
-                    f"{job.name}: {absent:,} clients were in no round. "
-                    "Raise fed.rounds or fed.share."
-                )
-        for name, outcome in outcomes.items():
-            self.methods[name] = {
-                **data.task.metrics(outcome.records, data.federation.test_sizes),
-                **summary.grouping(np.array(outcome.groups or job.groups)),
-                "seconds": outcome.seconds,
-                "curves": summary.curves(outcome.losses, job.steps, job.marks, outcome.scores),
-            } | ({"rounds": job.steps} if job.rounds else {})
-            write_events(self.folder.path / "tensorboard" / name, self.methods[name]["curves"])
-        so_far = {"clients": data.federation.names, "methods": self.methods}
-        self.folder.write("results.partial.json", so_far)
-
-
-def _store_test_rows(federation: Federation, folder: RunFolder, world: World) -> None:
-    """Which lines or files were held out, for the sources that make the split themselves."""
-    tested = [entry for part in world.allgather(federation.tested) for entry in part]
-    rows = (
-        (federation.names[client], file, line)
-        for client, file, lines in sorted(tested, key=lambda entry: entry[:2])
-        for line in ([None] if lines is None else lines.tolist())
-    )
-    if tested:
-        header = ("client", "file", "line")
-        world.on_root(partial(write_csv, folder.path / "test_rows.csv", header, rows))

@@ -13,6 +13,9 @@ import torch
 
 from aclmpi.app.preparation import Setup
 from aclmpi.distributed.reducer import Reducer
+from aclmpi.engine.jobs import Job
+from aclmpi.engine.progress import Outcome
+from aclmpi.methods.partial.members import members_name
 from aclmpi.storage.folder import RunFolder
 from aclmpi.storage.stored import StoredRun
 from aclmpi.version import VERSION
@@ -22,16 +25,14 @@ def grouping(groups: np.ndarray) -> dict[str, Any]:
     return {"groups": groups.tolist(), "models": int(groups.max()) + 1}
 
 
-def curves(
-    losses: np.ndarray, steps: int, marks: list[int], scores: np.ndarray
-) -> dict[str, list[tuple[int, float]]]:
-    """(step, value) pairs. `losses` has the sum over each of some equal runs of steps."""
-    ends = -(-np.arange(len(losses) + 1) * steps // len(losses))
+def curves(job: Job, outcome: Outcome, name: str) -> dict[str, list[tuple[int, float]]]:
+    """(step, value) pairs of the training loss, and of the score that has this `name`."""
+    losses = outcome.losses
+    ends = -(-np.arange(len(losses) + 1) * job.steps // len(losses))
+    means = (losses / np.diff(ends)).round(5)
     return {
-        "loss": list(
-            zip(ends[1:].tolist(), (losses / np.diff(ends)).round(5).tolist(), strict=True)
-        ),
-        "accuracy": list(zip(marks, scores.round(5).tolist(), strict=True)),
+        "loss": list(zip(ends[1:].tolist(), means.tolist(), strict=True)),
+        name: list(zip(job.marks, outcome.scores.round(5).tolist(), strict=True)),
     }
 
 
@@ -58,7 +59,8 @@ def finish(
 ) -> dict[str, Any]:
     """On rank 0: write results.json, and what follows it."""
     federation = setup.data.federation
-    results = {"clients": federation.names, "methods": methods, "seconds": seconds, **more}
+    results = {"task": setup.data.task.name, "clients": federation.names, "methods": methods}
+    results |= {"seconds": seconds, **more}
     where = environment(setup.everyone.reducer, setup.architectures.bf16)
     folder.write("results.json", results | {"environment": where, "notes": federation.notes})
     tidy(folder)
@@ -71,8 +73,11 @@ def tidy(folder: RunFolder) -> None:
 
     (folder.path / "results.partial.json").unlink(missing_ok=True)
     shutil.rmtree(folder.path / "checkpoints", ignore_errors=True)
+    run = StoredRun(folder.path)
+    for method in run.methods:
+        shutil.rmtree(folder.model_path(members_name(method), 0).parent, ignore_errors=True)
     if not folder.has("report.html"):
-        write_report([StoredRun(folder.path)], folder.path / "report.html")
+        write_report([run], folder.path / "report.html")
 
 
 def environment(reducer: Reducer, bf16: bool) -> dict[str, Any]:

@@ -89,7 +89,9 @@ class DataConfig(Section):
     split: Annotated[SplitConfig, _short_for("kind")] = SplitConfig()
     shift: Annotated[ShiftConfig, _short_for("kind")] = ShiftConfig()
     coarse: bool = False
+    task: Annotated[Literal["auto", "classification", "regression", "survival"], Keyword] = "auto"
     label: str | None = None
+    event: str | None = None
     client: str | None = None
     subject: str | None = None
     text: str | None = None
@@ -120,18 +122,18 @@ class DataConfig(Section):
             owners["split"] = PUBLIC_SOURCES
         columns = ("label", "client", "text", "test_column", "ignore", "numeric", "categorical")
         owners |= dict.fromkeys(
-            (*columns, "subject", "missing", "decimal", "header", "sheet"), ("table",)
+            (*columns, "event", "subject", "missing", "decimal", "header", "sheet"), ("table",)
         )
         owners |= {"match_case": ("table", "images"), "tokens": ("table", "sent140")}
         owners |= {"test_share": ("table", "images", *LEAF_SOURCES)}
         self._only_with("source", {**owners, "coarse": ("cifar100",), "image_size": ("images",)})
         if self.source == "table" and not self.label:
             raise ValueError("source 'table' needs 'label', the column to predict")
-        named = (self.label, self.client, self.subject, self.test_column)
-        roles = [name.casefold() for name in named if name]
+        self._check_task()
+        roles = [name.casefold() for name in self.roles]
         if len(set(roles)) < len(roles):
             raise ValueError(
-                "'label', 'client', 'subject' and 'test_column' must be different columns"
+                "'label', 'event', 'client', 'subject' and 'test_column' must be different columns"
             )
         taken = [*roles, *map(str.casefold, self.ignore + self.numeric + self.categorical)]
         if self.text and self.text.casefold() in taken:
@@ -143,6 +145,24 @@ class DataConfig(Section):
         if self.source not in PUBLIC_SOURCES + LEAF_SOURCES and self.path is None:
             raise ValueError(f"source '{self.source}' needs 'path', where its files are")
         return self
+
+    @property
+    def roles(self) -> list[str]:
+        """The columns that are no inputs, because they say something else about a row."""
+        named = (self.label, self.event, self.client, self.subject, self.test_column)
+        return [name for name in named if name]
+
+    def _check_task(self) -> None:
+        carriers = {"regression": ("table", "arrays", "images"), "survival": ("table", "arrays")}
+        if self.source not in carriers.get(self.task, (self.source,)):
+            raise ValueError(
+                f"source '{self.source}' has classes only; task '{self.task}' needs source "
+                f"{' or '.join(carriers[self.task])}"
+            )
+        if self.event and self.task not in ("auto", "survival"):
+            raise ValueError(f"'event' is for task 'survival', not '{self.task}'; remove one")
+        if self.task == "survival" and self.source == "table" and not self.event:
+            raise ValueError("task 'survival' needs 'event', the column that says if it happened")
 
 
 class ModelConfig(Section):
@@ -167,7 +187,10 @@ class AclcConfig(Section):
 
 class PlanConfig(Section):
     groups: Annotated[Count | Literal["auto"], expecting("a whole number, or auto")] = "auto"
-    divergence: Annotated[Literal["label-js", "joint", "conditional"], Keyword] = "label-js"
+    divergence: Annotated[Literal["label-js", "joint", "conditional", "gradient"], Keyword] = (
+        "label-js"
+    )
+    pooling: Annotated[Literal["auto", "partial", "groups"], Keyword] = "auto"
     capacity: Annotated[
         Positive | Literal["auto", "theory"], expecting("a positive number, auto or theory")
     ] = 6.0
@@ -190,6 +213,7 @@ class TrainConfig(Section):
     ] = 0.0
     gradient: Annotated[Literal["sampled", "exact"], Keyword] = "sampled"
     augment: Annotated[list[Annotated[Literal["flip", "crop"], Keyword]], Several] = []
+    patience: Natural | None = None
     label_prior: bool = False
     finetune_steps: Count = 100
     finetune_lr: Positive | None = None

@@ -21,10 +21,17 @@ KEYS = ("x_train", "y_train", "x_test", "y_test")
 def load(config: DataConfig, seed: int, world: World) -> Holdings:
     assert config.path
     found = share_out(config.path, _scan, "<client>.npz files", world)
-    read = Reader(lambda numbers: [_client(found.paths[number]) for number in numbers])
+    read = Reader(lambda numbers: [_client(found.paths[number], config.task) for number in numbers])
     with world.agreement():
         clients = read(found.mine)
-    return Holdings(found.names, found.owners, clients, read, found.movable)
+    task = config.task
+    if task == "auto":
+        kinds = {y.dtype.kind for c in clients for y in (c.y_train, c.y_test)}
+        kinds = set().union(*world.allgather(kinds))
+        if {"f", "U"} <= kinds:
+            raise InputError("Some clients' labels are text and others' numbers. Use one kind.")
+        task = "regression" if "f" in kinds else "classification"
+    return Holdings(found.names, found.owners, clients, read, found.movable, task=task)
 
 
 def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool) -> NewData:
@@ -42,7 +49,9 @@ def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool)
             f"{tuple(encoding.shape)}. Give the same shape."
         )
     if labelled:
-        labels = _labelled(arrays, keys[0], keys[1], path)[1].tolist()
+        y = _labelled(arrays, keys[0], keys[1], path, encoding.coding.task)[1]
+    if y is not None and encoding.labels:
+        labels = y.tolist()
         known = {label: number for number, label in enumerate(encoding.labels)}
         if unknown := sorted(set(labels) - known.keys()):
             raise InputError(
@@ -75,14 +84,14 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         raise damaged(path, "it is no NumPy file" if "pickle" in str(error) else error) from None
 
 
-def _client(path: Path) -> Client:
+def _client(path: Path, task: str) -> Client:
     arrays = read_arrays(path)
     if missing := [key for key in KEYS if key not in arrays]:
         raise InputError(f"{path} lacks {listing(missing)}. Save {listing(KEYS)} in it.")
-    x_train, y_train = _labelled(arrays, "x_train", "y_train", path)
+    x_train, y_train = _labelled(arrays, "x_train", "y_train", path, task)
     if arrays["x_test"].size == 0 == arrays["y_test"].size:
         return Client(x_train, y_train, x_train[:0], y_train[:0])
-    x_test, y_test = _labelled(arrays, "x_test", "y_test", path)
+    x_test, y_test = _labelled(arrays, "x_test", "y_test", path, task)
     if x_test.shape[1:] != x_train.shape[1:]:
         raise InputError(
             f"{path}: x_train has the shape {arrays['x_train'].shape} and x_test "
@@ -92,23 +101,33 @@ def _client(path: Path) -> Client:
 
 
 def _labelled(
-    arrays: dict[str, np.ndarray], x_key: str, y_key: str, path: Path
+    arrays: dict[str, np.ndarray], x_key: str, y_key: str, path: Path, task: str
 ) -> tuple[np.ndarray, np.ndarray]:
-    x, y = inputs(arrays[x_key], f"{path}: {x_key}"), arrays[y_key]
-    if y.shape not in ((len(x),), (len(x), 1)):
+    """Labels come back as text or int64, and anything to be taken as a number as float64."""
+    x, y, where = inputs(arrays[x_key], f"{path}: {x_key}"), arrays[y_key], f"{path}: {y_key}"
+    if y.shape not in ([(len(x), 2)] if task == "survival" else [(len(x),), (len(x), 1)]):
+        wanted = "Give one label for each, not one-hot rows; times and events need data.task"
         raise InputError(
-            f"{path}: {y_key} has the shape {y.shape}, for {len(x)} examples. "
-            "Give one label for each, not one-hot rows."
+            f"{where} has the shape {y.shape}, for {len(x)} examples. "
+            f"{'Give a row of time and event for each' if task == 'survival' else wanted}."
         )
-    y = y.reshape(-1)
-    if y.dtype.kind in "SU":
+    y, numeric = y if task == "survival" else y.reshape(-1), task in ("regression", "survival")
+    if y.dtype.kind in "SU" and not numeric:
         return x, np.char.decode(y, errors="replace") if y.dtype.kind == "S" else y
-    if y.dtype.kind not in "biuf" or not (np.isfinite(y) & (y == np.trunc(y * 1.0))).all():
-        raise InputError(
-            f"{path}: {y_key} has fractions or missing values. aclmpi predicts classes: "
-            "give whole numbers or text."
-        )
-    return x, y.astype(np.int64)
+    if y.dtype.kind not in "biuf":
+        raise InputError(f"{where} is {y.dtype}. Give numbers{'' if numeric else ' or text'}.")
+    values = y.astype(np.float64).reshape(len(y), -1)
+    faults = {"has missing values or infinity": ~(np.abs(values) < 1e30).all(1)}
+    if task == "survival":
+        faults["has a negative time"] = values[:, 0] < 0
+        faults["has an event other than 0 or 1"] = ~np.isin(values[:, 1], (0, 1))
+    fractions = values[:, 0] != np.trunc(values[:, 0])
+    if task == "classification":
+        faults["has fractions, which are no classes,"] = fractions
+    for fault, rows in faults.items():
+        if rows.any():
+            raise InputError(f"{where} {fault} in row {rows.argmax()}. Correct or remove it.")
+    return x, y.astype(np.float64 if numeric or fractions.any() else np.int64)
 
 
 def inputs(x: np.ndarray, where: str) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aclmpi.data.targets import Target, target_of
 from aclmpi.data.vocabulary import Vocabulary
 
 # A rare value of a nearly constant feature would otherwise be hundreds of deviations out.
@@ -19,7 +20,7 @@ class NewData(NamedTuple):
     """Examples for a finished run. `ids` say which `kind` of thing each is: line, file or row."""
 
     x: np.ndarray
-    y: np.ndarray | None  # class numbers
+    y: np.ndarray | None  # as the source has them; `Encoding.coding` makes a model's targets
     kind: str
     ids: list[Any]
     clients: np.ndarray | None = None
@@ -31,7 +32,8 @@ class Encoding:
     """`shape` is that of a stored example: (features,) or (height, width, channels).
 
     `mean` and `std` run along its last axis. `reader` is what the source needs in order to read
-    new files as it read the training data.
+    new files as it read the training data. `target` has the fields of a number's or a time's
+    coding, and is empty for classes.
     """
 
     source: str
@@ -41,6 +43,11 @@ class Encoding:
     std: list[float]
     crop: int | None = None
     reader: dict[str, Any] = field(default_factory=dict)
+    target: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def coding(self) -> Target:
+        return target_of(self.labels, self.target)
 
     @property
     def input_shape(self) -> tuple[int, ...]:

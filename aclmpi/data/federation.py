@@ -9,6 +9,7 @@ import numpy as np
 
 from aclmpi.config import DataConfig
 from aclmpi.data.encoding import Encoding
+from aclmpi.data.folds import FOLDS, dealt_to_folds
 from aclmpi.data.holdings import (
     VALIDATION_SHARE,
     Client,
@@ -17,6 +18,7 @@ from aclmpi.data.holdings import (
     held_out,
     validation_bound,
 )
+from aclmpi.data.targets import fitted_target, target_of
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
 from aclmpi.seeding import stream
@@ -30,6 +32,7 @@ class Examples(NamedTuple):
     x: np.ndarray
     y: np.ndarray
     starts: np.ndarray
+    folds: np.ndarray  # of training examples
 
     def of(self, slot: int) -> tuple[np.ndarray, np.ndarray]:
         rows = slice(self.starts[slot], self.starts[slot + 1])
@@ -41,6 +44,7 @@ class Examples(NamedTuple):
             np.concatenate(filled or [self.x]),
             np.concatenate([self.y, other.y]),
             np.concatenate([self.starts, self.starts[-1] + other.starts[1:]]),
+            np.concatenate([self.folds, other.folds]),
         )
 
 
@@ -53,7 +57,9 @@ class Federation:
     train: Examples
     test: Examples
     lots: list[np.ndarray | None]  # of the clients that this rank loaded
-    label_counts: np.ndarray  # (clients, classes), of training examples
+    test_lots: list[np.ndarray | None]
+    label_counts: np.ndarray  # (clients, classes or strata), of training examples
+    fold_counts: np.ndarray  # (clients, FOLDS + 1)
     sizes: np.ndarray
     test_sizes: np.ndarray
     example_bytes: int
@@ -108,28 +114,42 @@ def federate(
             _validating(c, config, seed, i) for i, c in zip(numbers.tolist(), clients, strict=True)
         ]
 
-    def coded(clients: list[Client]) -> tuple[Examples, Examples]:
+    def coded(numbers: np.ndarray, clients: list[Client]) -> tuple[Examples, Examples]:
+        folds = [
+            dealt_to_folds(c.y_train, c.lots, stream(seed, "folds", i))
+            for i, c in zip(numbers.tolist(), clients, strict=True)
+        ]
         return (
-            _joined([(c.x_train, c.y_train) for c in clients], shape, as_given),
-            _joined([(c.x_test, c.y_test) for c in clients], shape, as_given),
+            _joined([(c.x_train, c.y_train) for c in clients], shape, code, folds),
+            _joined([(c.x_test, c.y_test) for c in clients], shape, code, []),
         )
 
+    def code(y: list[np.ndarray]) -> np.ndarray:
+        joined = np.concatenate(y) if y else np.zeros(0)
+        return coding.coded(joined if held.labels or target else _numbered(joined, labels))
+
     def read(numbers: np.ndarray) -> tuple[Examples, Examples]:
-        return coded(split(numbers, source(numbers)))
+        return coded(numbers, split(numbers, source(numbers)))
 
     clients = split(mine, held.clients)
     shape = _common_shape(clients, [held.names[i] for i in mine], world)
-    labels = held.labels or _common_labels(clients, world)
-    _check_labels(labels)
-    as_given = list(range(len(labels))) if held.labels else labels
-    train, test = coded(clients)
+    labels, target = [], fitted_target(held.task, [c.y_train for c in clients], world)
+    if not target:
+        labels = held.labels or _common_labels(clients, world)
+        _check_labels(labels)
+    coding = target_of(labels, target)
+    train, test = coded(mine, clients)
 
     def everyones(rows: list[Any], width: int, dtype: Any) -> np.ndarray:
         return world.allgather_rows(np.array(rows, dtype).reshape(-1, width), held.owners)
 
     slots = range(len(mine))
-    counts = [np.bincount(train.of(s)[1], minlength=len(labels)) for s in slots]
-    label_counts = everyones(counts, len(labels), np.int64)
+
+    def counted(values: np.ndarray, count: int) -> np.ndarray:
+        parts = np.split(values, train.starts[1:])[:-1]
+        return everyones([np.bincount(part, minlength=count) for part in parts], count, np.int64)
+
+    label_counts = counted(coding.strata(train.y), coding.count)
     test_sizes = world.allgather_rows(np.diff(test.starts), held.owners)
     digests = everyones([_digest(*train.of(s), *test.of(s)) for s in slots], 8, np.uint8)
     if not test_sizes.any():
@@ -157,7 +177,9 @@ def federate(
         train=train,
         test=test,
         lots=[client.lots for client in clients],
+        test_lots=[client.test_lots for client in clients],
         label_counts=label_counts,
+        fold_counts=counted(train.folds, FOLDS + 1),
         sizes=label_counts.sum(1),
         test_sizes=test_sizes,
         example_bytes=max(world.allgather(train.x[:1].nbytes)) + 16,  # with its label and client
@@ -170,6 +192,7 @@ def federate(
             std.tolist(),
             config.crop,
             held.reader,
+            target,
         ),
         true_groups=held.true_groups,
         notes=notes,
@@ -187,7 +210,7 @@ def _validating(client: Client, config: DataConfig, seed: int, number: int) -> C
         return Client(x[~held], y[~held], x[held], y[held])
     held = client.lots < validation_bound(config)
     held &= not held.all()
-    return Client(x[~held], y[~held], x[held], y[held], client.lots[~held])
+    return Client(x[~held], y[~held], x[held], y[held], client.lots[~held], client.lots[held])
 
 
 def _common_shape(clients: list[Client], names: list[str], world: World) -> tuple[int, ...]:
@@ -213,24 +236,33 @@ def _common_labels(clients: list[Client], world: World) -> list[Any]:
 def _check_labels(labels: list[Any]) -> None:
     if len(labels) > MAX_CLASSES:
         raise InputError(
-            f"The labels take over {MAX_CLASSES:,} values. aclmpi predicts classes: "
-            "check that these are the labels, or merge them into fewer."
+            f"The labels take over {MAX_CLASSES:,} values. If they are numbers to predict, set "
+            "data.task to regression; if classes, merge them into fewer."
         )
     if len(labels) < 2:
         raise InputError(f"Every label is '{labels[0]}'. Give examples of two classes or more.")
 
 
 def _joined(
-    parts: list[tuple[np.ndarray, np.ndarray]], shape: tuple[int, ...], labels: list[Any]
+    parts: list[tuple[np.ndarray, np.ndarray]],
+    shape: tuple[int, ...],
+    code: Callable[[list[np.ndarray]], np.ndarray],
+    folds: list[np.ndarray],
 ) -> Examples:
     starts = np.cumsum([0] + [len(y) for _, y in parts])
-    parts = [(x, y) for x, y in parts if len(y)]
-    if not parts:
-        return Examples(np.zeros((0, *shape), np.float32), np.zeros(0, np.int64), starts)
-    values, inverse = np.unique(np.concatenate([y for _, y in parts]), return_inverse=True)
+    inputs = [x for x, _ in parts if len(x)] or [np.zeros((0, *shape), np.float32)]
+    return Examples(
+        np.concatenate(inputs),
+        code([y for _, y in parts if len(y)]),
+        starts,
+        np.concatenate([np.zeros(0, np.int8), *folds]),
+    )
+
+
+def _numbered(y: np.ndarray, labels: list[Any]) -> np.ndarray:
+    values, inverse = np.unique(y, return_inverse=True)
     number = {label: i for i, label in enumerate(labels)}
-    numbers = np.array([number.get(value, -1) for value in values.tolist()], np.int64)
-    return Examples(np.concatenate([x for x, _ in parts]), numbers[inverse], starts)
+    return np.array([number.get(value, -1) for value in values.tolist()], np.int64)[inverse]
 
 
 def _digest(*arrays: np.ndarray) -> np.ndarray:

@@ -19,13 +19,17 @@ Tested = tuple[int, str, np.ndarray | None]
 
 
 class Client(NamedTuple):
-    """Inputs are (n, features) or (n, height, width, channels); labels are as the user has them."""
+    """Inputs are (n, features) or (n, height, width, channels); labels are as the user has them.
+
+    A time to an event is a row of two: the time, and 1 if the event happened then.
+    """
 
     x_train: np.ndarray
     y_train: np.ndarray
     x_test: np.ndarray
     y_test: np.ndarray
     lots: np.ndarray | None = None  # of the training examples' subjects; see table/subjects.py
+    test_lots: np.ndarray | None = None
 
 
 @dataclass
@@ -55,6 +59,7 @@ class Holdings:
     read: Reader
     movable: np.ndarray | bool  # whether every rank can read each client
     labels: list[Any] | None = None
+    task: str = "classification"
     true_groups: np.ndarray | None = None
     scaled: bool = False
     validation: bool = False  # the source has already put validation data in place of test data
@@ -71,10 +76,15 @@ def check_client_count(count: int) -> None:
         )
 
 
-def held_out(y: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
-    """Which examples to hold out: `share` of them, rounded down, spread over the classes."""
+def in_order(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The examples by target, and at random among equals. Times go by event first."""
     order = rng.permutation(len(y))
-    order = order[np.argsort(y[order], kind="stable")]
+    return order[np.lexsort(np.atleast_2d(y[order].T))]
+
+
+def held_out(y: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
+    """Which examples to hold out: `share` of them, rounded down, spread over the targets."""
+    order = in_order(y, rng)
     count = int(len(y) * share + 1e-9)
     held = np.zeros(len(y), bool)
     held[order[((np.arange(count) + rng.random()) * len(y) / max(count, 1)).astype(int)]] = True

@@ -1,6 +1,7 @@
 """`source: images`: folders of the form client/class/file."""
 
 import os
+import re
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -54,8 +55,10 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
     keys = sorted(by_key, key=natural_order)
     numbers = {name: keys.index(value_key(name, config.match_case)) for name in spellings}
 
+    numeric = config.task == "regression"
+
     def split(number: int, classes: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        y = np.array([numbers.get(name, -1) for name in classes])
+        y = _values(classes) if numeric else np.array([numbers.get(name, -1) for name in classes])
         key = zlib.crc32(value_key(found.names[number]).encode(errors="replace"))
         return y, held_out(y, config.test_share, stream(seed, "test split", key))
 
@@ -81,9 +84,16 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
         notes.append(
             f"Letter case is ignored in the classes {listing(merged)} (see data.match_case)."
         )
-    labels = [by_key[key] for key in keys]
     return Holdings(
-        found.names, found.owners, clients, read, found.movable, labels, notes=notes, tested=tested
+        found.names,
+        found.owners,
+        clients,
+        read,
+        found.movable,
+        None if numeric else [by_key[key] for key in keys],
+        "regression" if numeric else "classification",
+        notes=notes,
+        tested=tested,
     )
 
 
@@ -92,7 +102,10 @@ def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool)
     if not path.exists():
         raise InputError(f"{path} does not exist. Name an image or a folder of images.")
     y = None
-    if labelled:
+    if labelled and encoding.target:
+        files, classes = _classified(path)
+        y = _values(classes)
+    elif labelled:
         files, classes = _classified(path)
         known = {value_key(name, config.match_case): i for i, name in enumerate(encoding.labels)}
         if unknown := sorted({c for c in classes if value_key(c, config.match_case) not in known}):
@@ -108,6 +121,18 @@ def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool)
     _check_room(len(files), config.image_size)
     ids = [str(file.relative_to(path)) if path.is_dir() else file.name for file in files]
     return NewData(_decoded(files, config.image_size), y, "file", ids)
+
+
+def _values(folders: list[str]) -> np.ndarray:
+    """For regression, a class folder's name is the number to predict."""
+    if wrong := sorted(
+        {n for n in folders if not re.fullmatch(r"-?\d{1,20}(\.\d+)?", value_key(n))}
+    ):
+        raise InputError(
+            f"data.task is regression, and the folder '{wrong[0]}' is not named by a number. "
+            "Name each after its images' value, such as 42.5."
+        )
+    return np.array([float(value_key(name)) for name in folders])
 
 
 def _is_image(path: Path) -> bool:

@@ -86,4 +86,6 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
         true_groups = np.unique(both, return_inverse=True)[1]
     names = [str(i) for i in range(config.clients)]
     labels = list(range(found.classes))
-    return Holdings(names, owners, clients, read, True, labels, true_groups, validation=validation)
+    return Holdings(
+        names, owners, clients, read, True, labels, true_groups=true_groups, validation=validation
+    )

@@ -51,6 +51,10 @@ class World:
     def allgather(self, value: T) -> list[T]:
         return [value] if self.size == 1 else self.objects.allgather(value)
 
+    def gather(self, value: T) -> list[T]:
+        """Empty on all but rank 0."""
+        return [value] if self.size == 1 else self.objects.gather(value) or []
+
     def exchange(self, values: list[T]) -> list[T]:
         """`values[r]` goes to rank r. Returns what each rank sent here."""
         return values if self.size == 1 else self.objects.alltoall(values)

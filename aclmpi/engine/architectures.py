@@ -21,7 +21,7 @@ MAX_STACK = 64
 @dataclass(frozen=True)
 class Architectures:
     configs: list[ModelConfig]
-    templates: list[nn.Module]
+    templates: list[nn.Module]  # one for each of those, and then those of ensembles' members
     of_client: np.ndarray  # each client's place in those lists
     device: torch.device
     seed: int
@@ -39,6 +39,8 @@ class Architectures:
 
     def stack_size(self, architecture: int, cached: int = CACHED_VALUES) -> int:
         """How many such models should step together, as batched operations; or else 1."""
+        if architecture >= len(self.configs):
+            return 1
         config, count = self.configs[architecture], self.capacity(architecture)
         if not (self.stack_all and is_built_in(config) and config.name != "lstm"):
             fitting = cached // parameter_count(self.templates[architecture])

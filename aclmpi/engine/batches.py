@@ -9,6 +9,7 @@ from torch import Tensor
 from aclmpi.config import TrainConfig
 from aclmpi.engine.data import ClientData
 from aclmpi.engine.jobs import Job
+from aclmpi.models.table import DROPOUT_DRAWS
 from aclmpi.seeding import stream
 
 
@@ -47,6 +48,12 @@ class Member(NamedTuple):
         first, last = _places(alpha, np.array([run.start, run.stop]) / config.batch)
         count = run.stop - run.start
         return Part(support[first : last + 1], count / config.batch, count)
+
+    def answers_for(self, job: Job, model: int, config: TrainConfig) -> np.ndarray:
+        """The clients of its part that no rank before it has."""
+        parts = [self._replace(place=p).part(job, model, config) for p in range(self.place + 1)]
+        earlier = [client for part in parts[:-1] for client in part.clients.tolist()]
+        return np.setdiff1d(parts[-1].clients, earlier)
 
 
 class Part(NamedTuple):
@@ -112,7 +119,7 @@ class Batches:
         self.job, self.models, self.member = job, models, member
         self.data, self.config, self.seed = data, config, seed
         self.length = int(np.clip(2**13 // config.batch, 1, 64))
-        self._block = -1
+        self._block, self._numbers = -1, DROPOUT_DRAWS if job.members else data.draws
 
     def at(self, step: int) -> Batch:
         block, place = divmod(step, self.length)
@@ -125,24 +132,25 @@ class Batches:
         return Batch(self._rows[part], self._weights[part], draws, counts, self._shares[place])
 
     def _draw(self, block: int) -> None:
-        data, config = self.data, self.config
+        data, config, numbers = self.data, self.config, self._numbers
         exact = config.gradient == "exact"
         drawn = []
         for model in self.models:
             rng = stream(self.seed, "batch", model, block)
             clients, weights = draw(*self.job.feeders(model), config.batch, exact, self.length, rng)
-            rows = data.train.first[clients] + rng.integers(data.federation.sizes[clients])
-            draws = rng.random((*rows.shape, data.draws), np.float32)
-            drawn.append((self.member.takes(clients), rows, weights, draws))
+            order, sizes = data.kept(self.job.held_by(model))
+            mine, rows = self.member.takes(clients), rng.integers(sizes[clients])
+            rows[mine] = order[data.train.first[clients[mine]] + rows[mine]]
+            drawn.append((mine, rows, weights, rng.random((*rows.shape, numbers), np.float32)))
 
         counts = np.array([mine.sum(1) for mine, *_ in drawn], np.int64).reshape(-1, self.length).T
         shape = (*counts.shape, counts.max(initial=0))
         packed = [np.zeros(shape, np.int64), np.zeros(shape, np.float32)]
-        packed.append(np.zeros((*shape, data.draws), np.float32))
+        packed.append(np.zeros((*shape, numbers), np.float32))
         for k, (mine, *parts) in enumerate(drawn):
             filled = np.arange(shape[2]) < counts[:, k, None]
             for target, part in zip(packed, parts, strict=True):
                 target[:, k][filled] = part[mine]
         self._counts, self._shares = counts, packed[1].sum(2)
         self._rows, self._weights = data.on_device(packed[0]), data.on_device(packed[1])
-        self._draws = data.on_device(packed[2]) if data.draws else None
+        self._draws = data.on_device(packed[2]) if numbers else None

@@ -10,15 +10,17 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from aclmpi.engine.jobs import SHARED
 from aclmpi.engine.progress import Outcome, Progress, Snapshot
 from aclmpi.errors import InputError
 from aclmpi.storage.files import checksum, write_bytes, write_json, writing
 from aclmpi.storage.folder import RunFolder
 
-FORMAT = 2
+FORMAT = 3
 # An outcome's arrays, and their names in outcomes.npz.
-ARRAYS = {"records": "hits", "losses": "losses", "scores": "accuracies"}
+ARRAYS = {"records": "hits", "losses": "losses", "scores": "accuracies", "errors": "errors"}
 
 
 class Checkpoints:
@@ -136,7 +138,7 @@ def _read(path: Path) -> tuple[Progress, int] | None:
 def _progress(path: Path, state: dict[str, Any]) -> Progress:
     outcomes = {}
     for method, outcome in state["outcomes"].items():
-        arrays = RunFolder(path).arrays("outcomes.npz", f"{method}/")
+        arrays = {"errors": np.zeros(0)} | RunFolder(path).arrays("outcomes.npz", f"{method}/")
         outcomes[method] = Outcome(
             **{name: arrays[stored] for name, stored in ARRAYS.items()},
             stored=dict(outcome["stored"]),

@@ -105,8 +105,8 @@ class Timer:
                 marks * len(job.outputs) * float(workload.test_sizes @ each) / len(assignment.ranks)
             )
         costs = self.costs.models[workload.architecture(job.name, assignment.models[0])]
-        users = np.concatenate([workload.users[job.name][model] for model in assignment.models])
-        tested = workload.test_sizes[users].sum() / min(len(assignment.ranks), len(users))
+        users = np.concatenate([job.users[model] for model in assignment.models])
+        tested = workload.test_sizes[users].sum() / np.clip(len(users), 1, len(assignment.ranks))
         return len(assignment.models) * costs.setup + marks * float(tested) * costs.score
 
     def model_bytes(self, assignment: Assignment) -> int:
@@ -124,13 +124,13 @@ class Timer:
     def sharded(self, assignment: Assignment) -> bool:
         size = self.model_bytes(assignment) // (4 * len(assignment.models))
         device = self.workload.architectures.device
-        return shards(size, len(assignment.ranks), device, self.config.train)
+        return shards(size, len(assignment.ranks), device, self.workload.settings(assignment.job))
 
     def batches(self, assignment: Assignment) -> np.ndarray:
         """(models, ranks of the team): the examples of a step."""
         job, train, ranks = (
             self.workload.jobs[assignment.job],
-            self.config.train,
+            self.workload.settings(assignment.job),
             len(assignment.ranks),
         )
         holders, rows = self.workload.holders(assignment), []

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from aclmpi.data import augmentation
 from aclmpi.data.federation import Examples, Federation
+from aclmpi.data.folds import Held
+from aclmpi.models.table import Personal
 from aclmpi.tasks.task import Task
 
 
@@ -61,15 +63,35 @@ class ClientData:
     def inputs(self, part: Resident, rows: Tensor, draws: Tensor | None = None) -> Tensor:
         return self.prepare(part.x.index_select(0, rows), draws)
 
+    def outputs(
+        self, model: nn.Module, part: Resident, rows: Tensor, draws: Tensor | None = None
+    ) -> Tensor:
+        if isinstance(model, Personal):
+            return model(self.inputs(part, rows), self._clients[part.slots[rows]], draws)
+        return model(self.inputs(part, rows, draws))
+
+    def held_rows(self, clients: np.ndarray, held: Held) -> tuple[np.ndarray, np.ndarray]:
+        """The training rows of `clients` in these folds, and how many each has."""
+        rows = self.train.rows(clients, self.federation.sizes[clients])
+        counts = self.federation.fold_counts[clients][:, list(held)].sum(1)
+        return rows[np.isin(self.federation.train.folds[rows], held)], counts
+
+    def kept(self, held: Held) -> tuple[np.ndarray, np.ndarray]:
+        """The training rows with each client's that are not held first, and how many those are."""
+        if held not in self._kept:
+            federation = self.federation
+            slots = np.repeat(np.arange(len(federation.mine)), np.diff(federation.train.starts))
+            order = np.lexsort([np.isin(federation.train.folds, held), slots])
+            self._kept[held] = order, federation.sizes - federation.fold_counts[:, held].sum(1)
+        return self._kept[held]
+
     def losses(self, outputs: Tensor, rows: Tensor, label_prior: bool) -> Tensor:
         """Of each of the training examples at `rows`."""
         outputs = self._adjusted(outputs, self.train, rows, label_prior)
         return self.task.losses(outputs, self.train.y[rows])
 
-    def records(self, outputs: Tensor, rows: Tensor, label_prior: bool) -> Tensor:
-        """Of each of the test examples at `rows`."""
-        outputs = self._adjusted(outputs, self.test, rows, label_prior)
-        return self.task.records(outputs, self.test.y[rows])
+    def records(self, outputs: Tensor, part: Resident, rows: Tensor, label_prior: bool) -> Tensor:
+        return self.task.records(self._adjusted(outputs, part, rows, label_prior), part.y[rows])
 
     def _adjusted(self, outputs: Tensor, part: Resident, rows: Tensor, prior: bool) -> Tensor:
         return outputs.float() + self._offsets[part.slots[rows]] if prior else outputs.float()
@@ -77,6 +99,8 @@ class ClientData:
     def _upload(self) -> None:
         federation = self.federation
         self.train, self.test = self._resident(federation.train), self._resident(federation.test)
+        self._clients = self.on_device(federation.mine)
+        self._kept: dict[Held, tuple[np.ndarray, np.ndarray]] = {}
         self._offsets = self.on_device(self.task.offsets(federation.label_counts[federation.mine]))
 
     def _resident(self, examples: Examples) -> Resident:

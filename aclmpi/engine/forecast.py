@@ -79,11 +79,12 @@ Needs = tuple[np.ndarray, np.ndarray, list[tuple[int, int]]]
 
 def _stepwise(assignment: Assignment, timer: Timer) -> Needs:
     workload, ranks, size = timer.workload, len(assignment.ranks), timer.model_bytes(assignment)
-    anchored = workload.jobs[assignment.job].base and timer.config.train.weight_decay
-    divided = OPTIMISERS[timer.config.train.optimizer].buffers + bool(anchored)
-    memory = size * (2 + divided / (ranks if timer.sharded(assignment) else 1))
-    holders, users = workload.holders(assignment), workload.users[assignment.job]
-    senders = [0 if holders is None else holders[users[model][0]] for model in assignment.models]
+    job, train = workload.jobs[assignment.job], workload.settings(assignment.job)
+    divided = OPTIMISERS[train.optimizer].buffers + bool(job.base and train.weight_decay)
+    whole = 2 + bool(job.patience) + bool(job.members)
+    memory = size * (whole + divided / (ranks if timer.sharded(assignment) else 1))
+    holders = None if job.members else workload.holders(assignment)
+    senders = [0 if holders is None else holders[job.users[m][0]] for m in assignment.models]
     examples = timer.batches(assignment).sum(0) * (assignment.last - assignment.first)
     return examples, np.full(ranks, memory), [(place, size // len(senders)) for place in senders]
 
@@ -100,7 +101,7 @@ def _rounds(assignment: Assignment, timer: Timer) -> Needs:
     homes, curves = timer.hosting(assignment).homes, timer.costs.rounds[assignment.job]
     kept = np.bincount(homes, sizes if method.keeps_models else np.full(len(sizes), own), ranks)
     seats = sum(
-        12 * count * curve.sizes[-1] for count, curve in zip(timer.parameters, curves, strict=True)
+        12 * count * curve.sizes[-1] for count, curve in zip(timer.parameters, curves, strict=False)
     )
     files = [(homes[0], sizes[0])] * (0 if own else method.shared_models(config))
     if own or method.keeps_models:

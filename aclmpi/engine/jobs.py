@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from scipy.sparse import csr_array
 from torch import nn
 
+from aclmpi.config import TrainConfig
+from aclmpi.data.folds import Held
 from aclmpi.errors import InputError
 from aclmpi.models.state import State
 
@@ -21,6 +24,14 @@ SHARED = -1
 
 class Diverged(InputError):
     """A model is no longer finite. Every rank of its team raises this at the same step."""
+
+
+class Members(NamedTuple):
+    """Marks a job whose models no client uses as they are: they become parts of an ensemble."""
+
+    architecture: int  # its place among the run's templates
+    settings: dict[str, Any]  # in place of those of the config's `train`
+    begin: Callable[[nn.Module, int], None]  # makes a copy of the template the member of a number
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,26 @@ class Job:
     rounds: "type[RoundMethod] | None" = None
     stride: int = 1  # steps between the points at which a team holds the same models
     evaluations: int = 1
+    held: tuple[Held, ...] = ((),)  # the folds that the models do not train on, by turns
+    patience: int = 0
+    members: Members | None = None
+
+    @cached_property
+    def users(self) -> list[np.ndarray]:
+        """By model, the clients that are scored with it."""
+        if self.members:
+            return [np.zeros(0, np.int64)] * self.weights.shape[0]
+        ends = np.bincount(self.groups).cumsum()[:-1]
+        return np.split(np.argsort(self.groups, kind="stable"), ends)
+
+    def architecture(self, model: int, of_client: np.ndarray) -> int:
+        return self.members.architecture if self.members else int(of_client[self.users[model][0]])
+
+    def held_by(self, model: int) -> Held:
+        return self.held[model % len(self.held)]
+
+    def settings(self, config: TrainConfig) -> TrainConfig:
+        return config.model_copy(update=self.members.settings) if self.members else config
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -65,6 +96,7 @@ class Output(NamedTuple):
 
     groups: np.ndarray
     model_of: Callable[[int], nn.Module]
+    unused: Mapping[int, nn.Module] = {}  # models of no client, which this rank is to store
 
 
 class Work(Protocol):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from aclmpi.config.federated import FedConfig
+from aclmpi.data.folds import Held
 from aclmpi.engine.architectures import Architectures
 from aclmpi.engine.buffers import saved_buffers, tolerating
 from aclmpi.engine.data import ClientData
@@ -56,7 +57,9 @@ class LocalTrainer:
         config: FedConfig,
         label_prior: bool,
         stack: bool,
+        held: Held = (),
     ) -> None:
+        self.held = held
         self.architectures, self.data, self.sizes = architectures, data, sizes
         self.config, self.label_prior, self.examples = config, label_prior, 0
         template = architectures.templates[architecture]
@@ -170,7 +173,8 @@ class LocalTrainer:
             part = (slice(len(batches)), seat, slice(batches.shape[1]))
             places[part], draws[part] = batches, rng.random(draws[part].shape, np.float32)
         counts = (places >= 0).sum(2)
-        weights = ((places >= 0) / np.maximum(counts, 1)[..., None]).astype(np.float32)
         rows = places.clip(0) + data.train.first[list(clients)][:, None]
+        used = (places >= 0) & ~np.isin(data.federation.train.folds[rows], self.held)
+        weights = (used / used.sum(2, keepdims=True).clip(1)).astype(np.float32)
         noise = data.on_device(draws) if draws.size else None
         return data.on_device(rows), data.on_device(weights), noise, counts

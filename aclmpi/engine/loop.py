@@ -1,5 +1,6 @@
 """The one loop: a rank goes through its assignments, and trains, scores and passes on each."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -104,23 +105,30 @@ class Loop:
 
     def _evaluate(self, work: Work, point: int, final: bool, team: Team) -> None:
         tally, scored = self._tally, np.count_nonzero(self.data.federation.test_sizes)
+        job, data = work.job, self.data
         with self._timed("evaluate", team):
-            outputs = dict(zip(work.job.outputs, work.outputs(), strict=True))
+            outputs = dict(zip(job.outputs, work.outputs(), strict=True))
             for name, output in outputs.items():
-                found = list(score(output, work.clients, self.data, work.job.label_prior))
-                tally.scores.append((name, point, sum(r.mean() for _, r in found) / scored))
+                found = list(score(output, work.clients, data, job.label_prior))
+                means = (float(records[:, 0].mean(dtype=np.float64)) for _, records in found)
+                tally.scores.append((name, point, sum(means) / scored))
                 tally.records += [(name, client, records) for client, records in found if final]
+                if final and data.task.bins:
+                    held = score(output, work.clients, data, job.label_prior, job.held_by(0))
+                    tally.errors += [(name, c, data.task.histogram(r)) for c, r in held]
         with self._timed("store", team):
             for name, output in outputs.items() if final else ():
                 self._store(name, output, work.clients)
-                if work.job.rounds and team.world.is_root:
+                if job.rounds and team.world.is_root:
                     tally.groups[name] = output.groups.tolist()
 
     def _store(self, name: str, output: Output, clients: np.ndarray) -> None:
         """A model is sent by the rank that scores its first client."""
-        for client in np.intersect1d(np.unique(output.groups, return_index=True)[1], clients):
-            data = save(state_of(output.model_of(int(client))))
-            self.mail.post(0, Finished(name, int(output.groups[client]), data), len(data))
+        firsts = np.intersect1d(np.unique(output.groups, return_index=True)[1], clients).tolist()
+        used = ((int(output.groups[client]), output.model_of(client)) for client in firsts)
+        for number, model in itertools.chain(used, output.unused.items()):
+            data = save(state_of(model))
+            self.mail.post(0, Finished(name, number, data), len(data))
 
     def _snapshots(self, work: Work, step: int) -> Iterator[Snapshot]:
         for number, state in work.snapshots():

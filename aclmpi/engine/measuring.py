@@ -43,10 +43,11 @@ def measure(
     if len(federation.mine):
         probe = _Probe(workload, data, everyone.alone(), seconds)
         each = range(len(workload.architectures.templates))
+        used = range(len(workload.architectures.configs))
         rounds = [job for job in workload.jobs.values() if job.rounds]
         own = (
             [probe.model(architecture, ranks) for architecture in each],
-            {job.name: [probe.round(job, architecture) for architecture in each] for job in rounds},
+            {job.name: [probe.round(job, architecture) for architecture in used] for job in rounds},
             federation.read_seconds / workload.examples(federation.owners == world.rank),
         )
     models, curves, read = _mean([found for found in world.allgather(own) if found])
@@ -109,7 +110,9 @@ class _Probe:
             (np.ones(count), ([*range(count)], [self.client] * count)), (count, clients)
         )
         groups = np.arange(max(clients, count)) % count
-        job = Job("probe", groups, weights, 10**9, 1e-6)
+        kinds = filter(None, (job.members for job in self.workload.jobs.values()))
+        members = next((kind for kind in kinds if kind.architecture == architecture), None)
+        job = Job("probe", groups, weights, 10**9, 1e-6, members=members)
         of_client = np.full(len(groups), architecture)
         architectures = replace(self.workload.architectures, of_client=of_client)
         return GroupTrainer(
@@ -117,10 +120,10 @@ class _Probe:
         )
 
     def model(self, architecture: int, ranks: int) -> ModelCosts:
-        workload, data, train = self.workload, self.data, self.workload.config.train
+        workload, data = self.workload, self.data
         began, steps = time.perf_counter(), itertools.count()
         trainer = self.trainer(architecture, 1)
-        model = trainer.stack.models[0]
+        model, train = trainer.stack.models[0], trainer.config
         save(state_of(model))
         setup = time.perf_counter() - began
 
@@ -153,7 +156,7 @@ class _Probe:
         tested = int(np.clip(workload.test_sizes.mean(), 1, room))
         rows = data.on_device(np.arange(tested) % len(data.train.x))
         calls["score"] = partial(
-            in_batches, model, rows, values, lambda part: model(data.inputs(data.train, part))
+            in_batches, model, rows, values, partial(data.outputs, model, data.train)
         )
 
         timings = self.timings(calls if self.quick else calls | {"afresh": afresh})

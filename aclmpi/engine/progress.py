@@ -16,6 +16,7 @@ class Outcome:
     records: np.ndarray  # the task's record of each test example, in order of client
     losses: np.ndarray  # the training loss, summed over the steps of each point of the curve
     scores: np.ndarray  # at each evaluation
+    errors: np.ndarray  # each client's histogram of its errors on held-out training examples
     stored: dict[int, str] = field(default_factory=dict)  # finished models' checksums
     # Means over all ranks. `communication` is the part of `train` spent in the team's sums.
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
@@ -42,6 +43,7 @@ class Tally:
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     scores: list[tuple[str, int, float]] = field(default_factory=list)  # output, point, amount
     records: list[tuple[str, int, np.ndarray]] = field(default_factory=list)  # by output, client
+    errors: list[tuple[str, int, np.ndarray]] = field(default_factory=list)
     groups: dict[str, list[int]] = field(default_factory=dict)
     ended: bool = False  # whether this rank is through with one of its assignments
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -15,6 +15,7 @@ from aclmpi.engine.schedule import Schedule
 from aclmpi.errors import RunError
 from aclmpi.storage.files import write_bytes
 from aclmpi.storage.folder import RunFolder
+from aclmpi.tasks.task import Task, widened
 
 
 class Observer(Protocol):
@@ -33,7 +34,7 @@ class Recorder:
         jobs: Sequence[Job],
         folder: RunFolder,
         test_sizes: np.ndarray,
-        blank_records: Callable[[int], np.ndarray],
+        task: Task,
         observer: Observer,
         began: float,
         resume: bool,
@@ -52,7 +53,12 @@ class Recorder:
                 self.progress.running.pop(job.name, None)
                 for name in job.outputs:
                     curves = np.zeros(job.curve_points), np.zeros(len(job.marks))
-                    outcomes[name] = Outcome(blank_records(self._starts[-1]), *curves)
+                    blank = np.full(0 if job.members else self._starts[-1], np.nan)
+                    outcomes[name] = Outcome(blank, *curves, np.zeros(0))
+        for outcome in outcomes.values():
+            outcome.records = widened(outcome.records, task.record_width)
+            if not outcome.errors.size:
+                outcome.errors = np.zeros((len(test_sizes), task.bins), np.int32)
         self.saved_at = time.perf_counter()
         self._origins = began - self.progress.seconds, self.saved_at - self.progress.training
         self._steps = {job: sum(steps.values()) for job, steps in self.steps_done().items()}
@@ -131,6 +137,8 @@ class Recorder:
             outcomes[name].scores[point] += amount
         for name, client, records in tally.records:
             outcomes[name].records[self._starts[client] : self._starts[client + 1]] = records
+        for name, client, histogram in tally.errors:
+            outcomes[name].errors[client] = histogram
         for name, groups in tally.groups.items():
             outcomes[name].groups = groups
         self._open[job.name] -= tally.ended

@@ -42,9 +42,16 @@ class RoundMethod:
         self.config, self.hosting, self.sizes = config.fed, hosting, hosting.sizes
         self.trainers = [
             LocalTrainer(
-                architectures, i, data, self.sizes, config.fed, job.label_prior, self.stacks
+                architectures,
+                i,
+                data,
+                self.sizes,
+                config.fed,
+                job.label_prior,
+                self.stacks,
+                job.held_by(0),
             )
-            for i in range(len(architectures.templates))
+            for i in range(len(architectures.configs))
         ]
         self.scopes = Scopes(
             architectures.templates[0], self.own_places(architectures.templates[0])

@@ -79,7 +79,9 @@ class Scheduler:
         if job.rounds:
             yield [SHARED], team(SHARED), 0
             return
-        homes = workload.owners[np.unique(job.groups, return_index=True)[1]]
+        homes = np.array(
+            [workload.owners[u[0]] if len(u) else m % self.ranks for m, u in enumerate(job.users)]
+        )
         alike: dict[tuple[Ranks | None, int], list[int]] = {}
         for model in np.argsort(homes, kind="stable").tolist():
             alike.setdefault((team(model), workload.architecture(job.name, model)), []).append(
@@ -131,7 +133,8 @@ class Scheduler:
         size = choice.ranks + 2 ** max(0, choice.ranks.bit_length() - 2)  # 1, 2, 3, 4, 6, 8, 12
         if choice.ranks < self.ranks // count:
             size = min(size, self.ranks // count)
-        fits = size <= min(self.ranks, self.workload.config.train.batch, 2 * self.ranks // count)
+        batch = self.workload.settings(unit.job).batch
+        fits = size <= min(self.ranks, batch, 2 * self.ranks // count)
         return choice._replace(ranks=size) if fits else None
 
     def _duration(self, assignment: Assignment) -> float:

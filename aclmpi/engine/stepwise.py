@@ -17,6 +17,7 @@ from aclmpi.engine.data import ClientData
 from aclmpi.engine.jobs import Diverged, Job, Output
 from aclmpi.engine.optimisers import OPTIMISERS
 from aclmpi.engine.stacks import ModelStack
+from aclmpi.engine.stopping import Stopping
 from aclmpi.errors import listing
 from aclmpi.models.state import State, state_of
 
@@ -45,15 +46,23 @@ class GroupTrainer:
         start: State | None = None,
     ) -> None:
         self.job, self.models, self.architectures = job, list(models), architectures
+        config = job.settings(config)
         self.data, self.team, self.config = data, team, config
         member = Member(team.world.rank, team.world.size, holders)
-        users = np.flatnonzero(np.isin(job.groups, self.models))
+        users = np.sort(np.concatenate([job.users[model] for model in self.models]))
         self.clients, self.examples = users[member.takes(users)], 0
-        architecture = architectures.of_client[users[0]]
+        architecture = job.architecture(self.models[0], architectures.of_client)
         self.stacked = architectures.stack_size(architecture) > 1 and len(self.models) > 2
         self.stack = ModelStack(architectures.templates[architecture], len(self.models))
         if start:
             self.stack.load(start)
+        for number, model in zip(self.models, self.stack.models, strict=True):
+            if job.members:
+                job.members.begin(model, number)
+        self.stopping = None
+        if job.patience:
+            checked = [member.answers_for(job, model, config) for model in self.models]
+            self.stopping = Stopping(job, self.models, checked, self.stack, data, team.world)
         self.batches = Batches(job, self.models, member, data, config, architectures.seed)
         self.buffers = SharedBuffers(self.stack.models if member.size > 1 else [], team.reducer)
 
@@ -73,7 +82,9 @@ class GroupTrainer:
         if decay == "auto":
             weights = job.weights[self.models]
             decay = PRIOR_STRENGTH * (weights.power(2) @ (1 / data.federation.sizes))
-        served = np.bincount(job.groups)[self.models] / len(job.groups)
+        served = np.array([len(job.users[model]) for model in self.models]) / len(job.groups)
+        if job.members:
+            served += 1 / len(job.users)
         here = [member.part(job, model, config).weight for model in self.models]
         self._served, self._share, decays = (
             data.on_device(np.full(count, values, np.float32)[:, None])
@@ -85,12 +96,21 @@ class GroupTrainer:
         self._broken, self._steps_broken = torch.zeros(2, device=data.device)
 
     def step(self, step: int) -> None:
-        """Never waits for the device."""
+        """Waits for the device only to check the held-out loss."""
+        stopping, losses = self.stopping, None
+        if not (stopping and stopping.stopped.all()):
+            losses = self._descend(step)
+        shown = stopping.shown(losses) if stopping else losses
+        assert shown is not None
+        self._losses[step * len(self._losses) // self.job.steps] += shown @ self._served[:, 0]
+        if stopping and losses is not None:
+            stopping.after(step, losses)
+
+    def _descend(self, step: int) -> Tensor:
         config, reducer, gradients = self.config, self.team.reducer, self.stack.gradients
         batch, apart = self.batches.at(step), config.local_steps > 1
         overlap = config.overlap and not (apart or self.stacked)
         losses = self._pass_stacked(batch) if self.stacked else self._pass(batch, step, overlap)
-        self._losses[step * len(self._losses) // self.job.steps] += losses @ self._served[:, 0]
         self.buffers.note(batch.counts, batch.shares)
         self.examples += sum(batch.counts)
         if overlap:
@@ -106,6 +126,7 @@ class GroupTrainer:
             if apart and self.team.world.size > 1:
                 for (flat,) in (self._parts, *self.optimiser.state.values()):
                     reducer.sum(flat.mul_(self._share))
+        return losses
 
     def update(self, step: int) -> None:
         rate = self._rate(step)
@@ -139,7 +160,8 @@ class GroupTrainer:
 
     def outputs(self) -> list[Output]:
         models, groups = dict(zip(self.models, self.stack.models, strict=True)), self.job.groups
-        return [Output(groups, lambda client: models[groups[client]])]
+        unused = models if self.job.members and self.team.world.is_root else {}
+        return [Output(groups, lambda client: models[groups[client]], unused)]
 
     def snapshots(self) -> Iterator[tuple[int, State]]:
         whole = {name: torch.empty_like(self.stack.parameters) for name in self.optimiser.state}
@@ -148,7 +170,9 @@ class GroupTrainer:
             self.layout.share(flat)
         for k, number in enumerate(self.models if self.team.world.is_root else []):
             state = {f"model/{name}": v for name, v in state_of(self.stack.models[k]).items()}
-            yield number, state | {name: f[k].to("cpu", copy=True) for name, f in whole.items()}
+            more = {name: flat[k] for name, flat in whole.items()}
+            more |= self.stopping.state(k) if self.stopping else {}
+            yield number, state | {name: v.to("cpu", copy=True) for name, v in more.items()}
 
     def restore(self, snapshots: Mapping[int, State]) -> None:
         for name, parts in self.optimiser.state.items():
@@ -157,11 +181,14 @@ class GroupTrainer:
         for number, model in zip(self.models, self.stack.models, strict=True):
             own = snapshots[number].items()
             model.load_state_dict({k.removeprefix("model/"): v for k, v in own if "model/" in k})
+        if self.stopping:
+            self.stopping.restore([snapshots[number] for number in self.models])
 
     def model_bytes(self) -> int:
         state = [part for parts in self.optimiser.state.values() for part in parts]
         held = (self.stack.parameters, self.stack.gradients, *state, *self._anchors)
-        return sum(tensor.nbytes for tensor in held)
+        copies = bool(self.stopping) + bool(self.job.members)
+        return sum(tensor.nbytes for tensor in held) + copies * self.stack.parameters.nbytes
 
     def _rate(self, step: int) -> float:
         if self.config.schedule == "constant":
@@ -170,9 +197,9 @@ class GroupTrainer:
 
     def _loss(self, k: int, batch: Batch, part: slice | Tensor) -> Tensor:
         data, model, rows = self.data, self.stack.models[k], batch.rows[k, part]
-        x = data.inputs(data.train, rows, None if batch.draws is None else batch.draws[k, part])
+        draws = None if batch.draws is None else batch.draws[k, part]
         with tolerating(model, len(rows)), self.architectures.autocast():
-            outputs = model(x)
+            outputs = data.outputs(model, data.train, rows, draws)
         return data.losses(outputs, rows, self.job.label_prior) @ batch.weights[k, part]
 
     def _pass(self, batch: Batch, step: int, overlap: bool) -> Tensor:

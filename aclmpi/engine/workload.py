@@ -1,11 +1,10 @@
 """What a schedule must cover: the jobs, and where their clients are."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
-from aclmpi.config import Config
+from aclmpi.config import Config, TrainConfig
 from aclmpi.data.federation import Federation
 from aclmpi.distributed.placement import place
 from aclmpi.distributed.teams import Ranks
@@ -57,22 +56,17 @@ class Workload:
             return self
         return replace(self, ranks=ranks, owners=place(self.sizes, ranks))
 
-    @cached_property
-    def users(self) -> dict[str, list[np.ndarray]]:
-        """By job and model, the clients that are scored with it."""
-        return {
-            name: np.split(np.argsort(job.groups, kind="stable"), np.bincount(job.groups).cumsum())
-            for name, job in self.jobs.items()
-        }
-
     def architecture(self, job: str, model: int) -> int:
-        return int(self.architectures.of_client[self.users[job][model][0]])
+        return self.jobs[job].architecture(model, self.architectures.of_client)
+
+    def settings(self, job: str) -> TrainConfig:
+        return self.jobs[job].settings(self.config.train)
 
     def involved(self, job: str, model: int) -> np.ndarray:
         """The clients that feed or use a model."""
         if self.jobs[job].rounds:
             return np.arange(len(self.sizes))
-        return np.concatenate([self.jobs[job].feeders(model)[0], self.users[job][model]])
+        return np.concatenate([self.jobs[job].feeders(model)[0], self.jobs[job].users[model]])
 
     def pinned_team(self, job: str, model: int) -> Ranks:
         return tuple(np.unique(self.owners[self.involved(job, model)]).tolist())
@@ -96,9 +90,9 @@ class Workload:
         )
         if job.rounds:
             return np.arange(len(self.sizes))
-        users = np.sort(np.concatenate([self.users[job.name][m] for m in assignment.models]))
+        users = np.sort(np.concatenate([job.users[m] for m in assignment.models]))
         feeders = [
-            member.part(job, model, self.config.train).clients for model in assignment.models
+            member.part(job, model, self.settings(job.name)).clients for model in assignment.models
         ]
         return np.concatenate([users[member.takes(users)], *feeders])
 

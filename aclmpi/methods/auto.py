@@ -13,8 +13,11 @@ from scipy.sparse import csr_array
 
 from aclmpi.errors import listing
 from aclmpi.methods.method import Method, Needs
+from aclmpi.methods.partial.members import quantile_bins
+from aclmpi.planning.conflicts import conflicting_groups
 from aclmpi.planning.modularity import numbered
 from aclmpi.planning.plan import Plan, by_size
+from aclmpi.planning.pulls import gradient_divergence, pulls
 from aclmpi.planning.recipe import capacities, modular_groups
 from aclmpi.planning.statistics import ClientStatistics
 from aclmpi.planning.weights import closed_form
@@ -41,6 +44,31 @@ class Candidate(NamedTuple):
 
 
 def auto(statistics: ClientStatistics) -> Plan:
+    if statistics.config.plan.pooling == "partial" or statistics.federation.encoding.target:
+        return _by_conflicts(statistics)
+    return _by_trials(statistics)
+
+
+def _by_conflicts(statistics: ClientStatistics) -> Plan:
+    in_part, linear = statistics.config.plan.pooling == "partial", statistics.linear()
+    found = pulls(linear, in_part)
+    groups = conflicting_groups(linear, found, in_part, statistics.config.seed)
+    if statistics.world.is_root:
+        statistics.arrays["auto/divergence"] = gradient_divergence(found, np.arange(len(groups)))
+    note = f"{groups.max() + 1} groups, whose effects conflict."
+    if not groups.any():
+        note = "One group: no clients' effects clearly conflict."
+    return Plan(
+        groups,
+        by_size(groups, statistics.sizes),
+        label_prior=False,
+        details={"divergence": "gradient", "pooling": statistics.config.plan.pooling},
+        notes=[note + " All clients share weights, and each has a few of its own." * in_part],
+        bins=quantile_bins(linear.rows.x, statistics.world) if in_part else None,
+    )
+
+
+def _by_trials(statistics: ClientStatistics) -> Plan:
     clients = len(statistics.sizes)
     together, alone = (
         _scored(statistics, np.zeros(clients, np.int64)),

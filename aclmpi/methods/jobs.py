@@ -5,11 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from aclmpi.config import Config
+from aclmpi.data.federation import Federation
+from aclmpi.engine.architectures import Architectures
 from aclmpi.engine.jobs import Job
+from aclmpi.engine.workload import Workload
 from aclmpi.methods.baselines import centralized
+from aclmpi.methods.partial.members import members_job
 from aclmpi.methods.registry import METHODS
 from aclmpi.planning.plan import Plan, by_size
 from aclmpi.planning.statistics import ClientStatistics
+from aclmpi.tasks.task import task_of
 
 
 def make_plans(statistics: ClientStatistics) -> dict[str, Plan]:
@@ -27,14 +32,36 @@ def make_plans(statistics: ClientStatistics) -> dict[str, Plan]:
     return plans
 
 
-def make_jobs(plans: dict[str, Plan], config: Config, sizes: np.ndarray) -> list[Job]:
-    """A warm plan starts from one model of all clients, which is added if no method has it."""
+def make_workload(
+    plans: dict[str, Plan],
+    config: Config,
+    architectures: Architectures,
+    federation: Federation,
+    ranks: int,
+) -> Workload:
+    """A plan that pools in part has a job for its networks, which are blended afterwards."""
+    whole = {name: plan for name, plan in plans.items() if plan.bins is None}
+    jobs = make_jobs(whole, config, federation.sizes, bool(task_of(federation.encoding).bins))
+    for name in (name for name in plans if name not in whole):
+        job, architectures = members_job(name, plans[name], config, federation, architectures)
+        jobs.append(job)
+    return Workload.of(jobs, config, architectures, federation, ranks)
+
+
+def make_jobs(
+    plans: dict[str, Plan], config: Config, sizes: np.ndarray, intervals: bool = False
+) -> list[Job]:
+    """A warm plan starts from one model of all clients, which is added if no method has it.
+    Early stopping and `intervals` hold out the first fold."""
     train, jobs = config.train, []
     bases: dict[bool, str] = {}  # without and with the label prior
-    for name in sorted(config.methods, key=lambda name: plans[name].warm):
+    for name in sorted((n for n in config.methods if n in plans), key=lambda n: plans[n].warm):
         plan, method, prior = plans[name], METHODS[name], bool(plans[name].label_prior)
         job = Job(name, plan.groups, plan.weights, train.steps, train.lr, prior)
         job = replace(job, stride=train.local_steps, evaluations=train.evaluations)
+        patience = 0 if method.rounds else train.patience or 0
+        if patience or intervals:
+            job = replace(job, held=((0,),), patience=patience)
         if method.pools_all:
             bases[prior] = name
         if plan.warm and prior not in bases:

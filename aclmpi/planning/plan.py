@@ -20,6 +20,7 @@ class Plan:
     brief: bool = False  # whether they train for train.finetune_steps only
     details: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    bins: np.ndarray | None = None  # of the inputs, if its groups and clients pool in part
 
 
 def by_size(groups: np.ndarray, sizes: np.ndarray) -> csr_array:
@@ -52,6 +53,8 @@ def save_plans(folder: RunFolder, plans: dict[str, Plan], arrays: dict[str, np.n
     for method, plan in plans.items():
         for part in ("data", "indices", "indptr"):
             arrays[f"{method}/model_weights/{part}"] = getattr(plan.weights, part)
+        if plan.bins is not None:
+            arrays[f"{method}/bins"] = plan.bins
         records[method] = {
             "groups": plan.groups.tolist(),
             "label_prior": plan.label_prior,
@@ -70,5 +73,6 @@ def load_plans(folder: RunFolder) -> dict[str, Plan]:
         groups = np.array(record.pop("groups"))
         weights = folder.model_weights(method, len(groups))
         fields = {key: record.pop(key) for key in ("label_prior", "warm", "brief", "notes")}
-        plans[method] = Plan(groups, weights, details=record, **fields)
+        bins = folder.arrays("plan.npz", f"{method}/bins").get("")
+        plans[method] = Plan(groups, weights, details=record, bins=bins, **fields)
     return plans

@@ -30,7 +30,7 @@ def relax(matrix: np.ndarray, solver: str) -> Relaxation:
     objective = cp.Maximize(cp.sum(cp.multiply(matrix / np.abs(matrix).max(), gram)))
     problem = cp.Problem(objective, [cp.diag(gram) == 1, cp.upper_tri(gram) >= 0])
     status = solve(problem, solver, 1e-4)
-    return checked(matrix, gram.value, status)
+    return checked(matrix, None if gram.value is None else np.asarray(gram.value), status)
 
 
 def checked(matrix: np.ndarray, gram: np.ndarray | None, status: str) -> Relaxation:

@@ -13,19 +13,25 @@ import torch
 from torch import Tensor, nn
 
 from aclmpi.config import Config
+from aclmpi.config.defaults import MAX_INPUTS
 from aclmpi.data.federation import Federation
 from aclmpi.distributed.world import World
 from aclmpi.models.state import state_of
 from aclmpi.planning import divergences
 from aclmpi.planning.features import describe, pretrained_network
+from aclmpi.planning.linear import Linear, Rows
 from aclmpi.planning.proxy import FOLDS, Proxy, Sample
+from aclmpi.planning.pulls import gradient_divergence, pulls
 from aclmpi.planning.solvers import choose_solver
 from aclmpi.planning.summaries import FEATURES, Summaries, fourier_map, pooled, summarise
 from aclmpi.seeding import stream
+from aclmpi.tasks.task import task_of
 
 # Summaries are of a random part of a large client's examples: about this many over all clients.
 SAMPLE_TOTAL = 40_000
 SAMPLE_EACH = (50, 2000)
+# Linear models take about so many examples at most, and so many input values or outputs.
+LINEAR_ROWS, LINEAR_VALUES = 100_000, 2**24
 
 T = TypeVar("T")
 
@@ -74,6 +80,8 @@ class ClientStatistics:
         mine, counts = self.federation.mine, self.federation.label_counts
         if name == "label-js":
             rows = divergences.label_js(counts[mine], counts)
+        elif name == "gradient":
+            rows = gradient_divergence(pulls(self.linear(), False), mine)
         else:
             summaries = self.summaries()
             if name == "joint":
@@ -86,7 +94,7 @@ class ClientStatistics:
 
     def keep_profiles(self, method: str, groups: np.ndarray, divergence: str) -> None:
         """Store each group's pooled summary, by which `aclmpi join` places a new client."""
-        if divergence != "label-js" and groups.any():
+        if divergence in ("conditional", "joint") and groups.any():
             profiles = pooled(self.summaries(), groups)._asdict()
             profiles["variances"] = divergences.class_variances(self.summaries())
             self.arrays |= {f"{method}/profiles/{name}": part for name, part in profiles.items()}
@@ -94,7 +102,7 @@ class ClientStatistics:
     @_remembered
     def summaries(self) -> Summaries:
         sample, mine = self.sample(), self.federation.mine
-        shape = (len(mine), len(self.federation.encoding.labels))
+        shape = (len(mine), self.federation.label_counts.shape[1])
         own = summarise(
             sample.features, sample.labels, np.searchsorted(mine, sample.clients), shape
         )
@@ -106,23 +114,65 @@ class ClientStatistics:
         return Proxy(self.sample(), clients, classes, self.world.sum)
 
     @_remembered
+    def linear(self) -> Linear:
+        """On the inputs if they are few numbers, and else on the features of the summaries."""
+        federation, task = self.federation, task_of(self.federation.encoding)
+        if self.plain_inputs or self.config.plan.pooling == "partial":
+            rows = self.linear_rows()
+            x = self.inputs(torch.from_numpy(rows).to(self.device)).cpu().numpy()
+        else:
+            rows, x = self._sampled()[0], self.sample().features * FEATURES**0.5
+        clients = federation.mine[np.searchsorted(federation.train.starts, rows, "right") - 1]
+        y = torch.from_numpy(federation.train.y[rows])
+        found = Rows(
+            x, y.double() if y.is_floating_point() else y, clients, federation.train.folds[rows]
+        )
+        return Linear(found, federation.label_counts, task, self.world)
+
+    @property
+    def plain_inputs(self) -> bool:
+        encoding = self.federation.encoding
+        vectors = len(encoding.shape) == 1 and encoding.shape[0] <= MAX_INPUTS and not encoding.text
+        return vectors and self.config.plan.features == "random"
+
+    @_remembered
+    def linear_rows(self) -> np.ndarray:
+        """Of the clients that this rank loaded. Only the largest clients give a part."""
+        federation = self.federation
+        width = max(federation.encoding.shape[0], 8 * federation.label_counts.shape[1])
+        room, ordered = min(LINEAR_ROWS, LINEAR_VALUES // width), np.sort(self.sizes)
+        before = np.cumsum(ordered) - ordered
+        most = max(SAMPLE_EACH[0], ((room - before) // np.arange(len(ordered), 0, -1)).max())
+        rows = [np.zeros(0, np.int64)]
+        for slot, client in enumerate(
+            np.flatnonzero(federation.owners == self.world.rank).tolist()
+        ):
+            chosen = stream(self.config.seed, "sample", client).permutation(self.sizes[client])
+            rows.append(federation.train.starts[slot] + np.sort(chosen[:most]))
+        return np.concatenate(rows)
+
+    @_remembered
     def sample(self) -> Sample:
         """This rank's examples as random Fourier features, dealt to folds by class or subject."""
+        rows, clients, folds = self._sampled()
+        strata = self.federation.encoding.coding.strata(self.federation.train.y[rows])
+        return Sample(self._features(rows), strata, clients, folds)
+
+    @_remembered
+    def _sampled(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         federation, seed = self.federation, self.config.seed
         most = int(np.clip(SAMPLE_TOTAL // len(self.sizes), *SAMPLE_EACH))
         rows, folds = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
         for slot, client in enumerate(federation.mine):
-            rng, labels = stream(seed, "sample", client), federation.train.of(slot)[1]
+            rng = stream(seed, "sample", client)
+            labels = federation.encoding.coding.strata(federation.train.of(slot)[1])
             chosen = rng.permutation(len(labels))[:most]
             chosen = chosen[np.argsort(labels[chosen], kind="stable")]
             rows.append(federation.train.starts[slot] + chosen)
             turns, lots = np.arange(len(chosen)) + rng.integers(FOLDS), federation.lots[slot]
             folds.append((turns if lots is None else (lots[chosen] * 2**40).astype(int)) % FOLDS)
         clients = np.repeat(federation.mine, [len(part) for part in rows[1:]])
-        taken = np.concatenate(rows)
-        return Sample(
-            self._features(taken), federation.train.y[taken], clients, np.concatenate(folds)
-        )
+        return np.concatenate(rows), clients, np.concatenate(folds)
 
     def _features(self, rows: np.ndarray) -> np.ndarray:
         network = self._network()

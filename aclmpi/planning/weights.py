@@ -74,7 +74,8 @@ def conic(divergence: np.ndarray, sizes: np.ndarray, lam: float, solver: str) ->
     for i, values in enumerate(divergence.astype(np.float64)):
         row.value = values
         status = solve(problem, solver, 1e-9)
-        found = _projected(alpha.value) if status.startswith("optimal") else None
+        solved = status.startswith("optimal") and alpha.value is not None
+        found = _projected(np.asarray(alpha.value)) if solved else None
         if found is None or _optimality_gap(found, values, sizes, lam) > 1e-3:
             raise RunError(
                 f"{solver} did not solve the cone program of client {i} accurately (status "

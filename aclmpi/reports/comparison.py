@@ -7,7 +7,7 @@ from aclmpi.config import differences
 from aclmpi.errors import InputError, listing
 from aclmpi.storage.folder import FREE_ON_RESUME
 from aclmpi.storage.stored import StoredRun
-from aclmpi.tasks.scores import mean_and_spread
+from aclmpi.tasks.scores import Scores
 
 
 def _changes(one: StoredRun, other: StoredRun) -> list[str]:
@@ -21,7 +21,21 @@ def _changes(one: StoredRun, other: StoredRun) -> list[str]:
 
 def comparison(runs: list[StoredRun]) -> dict[str, Any]:
     if plans := [str(run.path) for run in runs if not run.trained]:
-        raise InputError(f"A plan has no accuracies to compare. Leave out {listing(plans)}.")
+        raise InputError(f"A plan has no scores to compare. Leave out {listing(plans)}.")
+    scores = {run: Scores(run) for run in runs}
+    if len(tasks := {each.task.name for each in scores.values()}) > 1:
+        raise InputError(
+            f"These runs are of different tasks: {listing(sorted(tasks))}. Compare one."
+        )
+    leads = {each.lead.name for each in scores.values()}
+    metric = scores[runs[0]].lead if len(leads) == 1 else scores[runs[0]].first
+
+    def values(runs: list[StoredRun], method: str) -> list[float]:
+        return [scores[run].mean(method, metric) for run in runs if method in run.methods]
+
+    def cell(runs: list[StoredRun], method: str) -> str:
+        return metric.spread(found) if (found := values(runs, method)) else "-"
+
     settings: list[list[StoredRun]] = []
     for run in {run.path.resolve(): run for run in runs}.values():
         # The same seed again is a repeat, not a further sample.
@@ -37,20 +51,22 @@ def comparison(runs: list[StoredRun]) -> dict[str, Any]:
     methods = list(dict.fromkeys(method for run in runs for method in run.methods))
     return {
         "title": f"{len(runs)} runs compared",
+        "metric": metric,
         "methods": methods,
         "settings": [
             {
                 "name": listing([str(run.path) for run in setting], 2),
                 "changes": _changes(settings[0][0], setting[0]),
-                "cells": [_cell(setting, method) for method in methods],
+                "cells": [cell(setting, method) for method in methods],
                 "best": max(
-                    setting[0].methods, key=lambda m: statistics.mean(_accuracies(setting, m))
+                    setting[0].methods,
+                    key=lambda m: metric.sign * statistics.mean(values(setting, m)),
                 ),
                 "runs": [
                     {
                         "name": str(run.path),
                         "seed": run.config.seed,
-                        "cells": [_cell([run], m) for m in methods],
+                        "cells": [cell([run], m) for m in methods],
                     }
                     for run in setting
                 ],
@@ -58,11 +74,3 @@ def comparison(runs: list[StoredRun]) -> dict[str, Any]:
             for setting in settings
         ],
     }
-
-
-def _accuracies(runs: list[StoredRun], method: str) -> list[float]:
-    return [run.methods[method]["accuracy"] for run in runs if method in run.methods]
-
-
-def _cell(runs: list[StoredRun], method: str) -> str:
-    return mean_and_spread(values) if (values := _accuracies(runs, method)) else "-"

@@ -12,7 +12,8 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from aclmpi.tasks.scores import Gains
+from aclmpi.tasks.gains import Gains
+from aclmpi.tasks.metrics import Metric
 
 STYLE: Any = {
     "svg.fonttype": "none",
@@ -29,12 +30,12 @@ def colour(number: int) -> str:
     return f"C{number % 10}"
 
 
-def _canvas(width: float, height: float) -> tuple[Figure, Axes]:
+def canvas(width: float, height: float) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(width, height), layout="constrained")
     return figure, figure.add_subplot()
 
 
-def _svg(figure: Figure) -> bytes:
+def svg(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
@@ -48,25 +49,26 @@ def _short(name: str) -> str:
 
 
 @matplotlib.rc_context(STYLE)
-def accuracies(scores: Mapping[str, Sequence[float]]) -> bytes:
+def means(scores: Mapping[str, Sequence[float]], metric: Metric) -> bytes:
     """Each method's mean, with a small mark for each seed. No bars, as the axis omits 0."""
-    figure, axes = _canvas(5.5, 0.8 + 0.3 * len(scores))
+    figure, axes = canvas(5.5, 0.8 + 0.3 * len(scores))
     for place, values in enumerate(scores.values()):
         axes.plot(values, [place] * len(values), "-|", color=NEUTRAL, linewidth=1)
         axes.plot(np.mean(values), place, "o", color=colour(0))
     axes.set_yticks(range(len(scores)), list(scores))
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    if metric.percent:
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(axis="y", color="0.92")
-    axes.set(xlabel="accuracy, mean over clients", ylim=(len(scores) - 0.5, -0.5))
-    return _svg(figure)
+    axes.set(xlabel=f"{metric.title}, mean over clients", ylim=(len(scores) - 0.5, -0.5))
+    return svg(figure)
 
 
 @matplotlib.rc_context(STYLE)
-def gains(found: Gains) -> bytes:
+def gains(found: Gains, metric: Metric) -> bytes:
     """Every client's gain and interval, in order of gain."""
-    figure, axes = _canvas(9, 2.8)
+    figure, axes = canvas(9, 2.8)
     order = np.argsort(found.gain)[: np.isfinite(found.gain).sum()]
-    gain, low, high = (100 * part[order] for part in found)
+    gain, low, high = (part[order] * (100 if metric.percent else 1) for part in found[:3])
     colours = np.where(low > 0, GAIN, np.where(high < 0, LOSS, NEUTRAL)).tolist()
     places = np.arange(1, len(order) + 1)
     axes.vlines(
@@ -80,14 +82,17 @@ def gains(found: Gains) -> bytes:
     )
     axes.plot(places, gain, color="black", linewidth=1.2)
     axes.axhline(0, color="black", linewidth=0.6)
-    axes.set(xlabel="clients, in order of gain", ylabel="gain, in points")
-    return _svg(figure)
+    axes.set(
+        xlabel="clients, in order of gain",
+        ylabel=f"gain in {metric.title}" + ", in points" * metric.percent,
+    )
+    return svg(figure)
 
 
 @matplotlib.rc_context(STYLE)
 def graph(links: np.ndarray, groups: np.ndarray, names: Sequence[str], sizes: np.ndarray) -> bytes:
     """Nodes on a ring, group by group, each joined to its four strongest partners."""
-    figure, axes = _canvas(4.4, 4.4)
+    figure, axes = canvas(4.4, 4.4)
     gaps = np.cumsum(np.diff(groups, prepend=groups[0]) != 0)
     angles = np.pi / 2 - 2 * np.pi * (np.arange(len(groups)) + gaps) / (
         len(groups) + gaps[-1] + (gaps[-1] > 0)
@@ -118,13 +123,13 @@ def graph(links: np.ndarray, groups: np.ndarray, names: Sequence[str], sizes: np
     reach = 1.2 + 0.04 * max(len(_short(name)) for name in names)
     axes.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect=1)
     axes.set_axis_off()
-    return _svg(figure)
+    return svg(figure)
 
 
 @matplotlib.rc_context(STYLE)
 def heat_map(matrix: np.ndarray, groups: np.ndarray, names: Sequence[str], shade: str) -> bytes:
     """The scale follows the entries off the diagonal, which the diagonal would drown."""
-    figure, axes = _canvas(4.6, 4.0)
+    figure, axes = canvas(4.6, 4.0)
     top = matrix[~np.eye(len(matrix), dtype=bool)].max(initial=0) or matrix.max() or 1
     figure.colorbar(
         axes.imshow(matrix, cmap=shade, vmin=0, vmax=top, interpolation="none"), shrink=0.8
@@ -136,14 +141,14 @@ def heat_map(matrix: np.ndarray, groups: np.ndarray, names: Sequence[str], shade
     size = min(8, 200 / len(names))
     axes.set_xticks(range(len(labels)), labels, rotation=90, size=size)
     axes.set_yticks(range(len(labels)), labels, size=size)
-    return _svg(figure)
+    return svg(figure)
 
 
 @matplotlib.rc_context(STYLE)
 def curves(
     lines: Mapping[str, Sequence[Sequence[float]]], unit: str, label: str, percent: bool
 ) -> bytes:
-    figure, axes = _canvas(4.6, 3.0)
+    figure, axes = canvas(4.6, 3.0)
     for number, (name, points) in enumerate(lines.items()):
         steps, values = np.array(points).T
         axes.plot(
@@ -158,4 +163,4 @@ def curves(
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set(xlabel=unit, ylabel=label, xlim=(0, None))
     axes.legend(frameon=False, fontsize=8)
-    return _svg(figure)
+    return svg(figure)

@@ -24,6 +24,5 @@ def _embedded(svg: bytes) -> str:
 def _render(name: str, page: dict[str, Any]) -> str:
     loader = jinja2.PackageLoader("aclmpi.reports", "templates")
     pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-    pages.filters |= {"percent": "{:.1%}".format, "points": lambda value: f"{100 * value:+.1f}"}
-    pages.filters["embedded"] = _embedded
+    pages.filters |= {"percent": "{:.1%}".format, "embedded": _embedded}
     return pages.get_template(f"{name}.html").render(page)

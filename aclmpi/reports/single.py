@@ -8,13 +8,17 @@ import yaml
 from aclmpi.errors import listing
 from aclmpi.methods.registry import METHODS, answering
 from aclmpi.reports import figures
+from aclmpi.reports.diagnostics import diagnostics
 from aclmpi.reports.partners import partners
+from aclmpi.reports.verdict import verdict
 from aclmpi.storage.stored import StoredRun
-from aclmpi.tasks.scores import Gains, mean_gain, paired_gains
+from aclmpi.tasks.gains import Gains
+from aclmpi.tasks.metrics import Metric
+from aclmpi.tasks.scores import Scores
 
 MAX_GROUPS_LISTED = 30
 MAX_ROWS_OPEN = 40
-REFERENCES = {"local": "training alone", "centralized": "one model for all"}
+MAX_METRIC_ROWS = 500
 
 
 def single(run: StoredRun) -> dict[str, Any]:
@@ -23,7 +27,7 @@ def single(run: StoredRun) -> dict[str, Any]:
     page: dict[str, Any] = {
         "title": run.path.resolve().name,
         "method": method,
-        "answer": [_headline(run, method, groups)],
+        "answer": verdict(run, method),
         "notes": [
             *run.results["notes"],
             *(f"{m}: {n}" for m, p in run.plans.items() for n in p["notes"]),
@@ -31,6 +35,8 @@ def single(run: StoredRun) -> dict[str, Any]:
         "groups": _group_rows(run, method, groups),
         "group_count": groups.max() + 1,
         "warm": run.plans[method]["warm"],
+        "in_part": run.pools_in_part(method),
+        "blend": run.methods[method].get("blend"),
         "partners": partners(run, method, groups),
         "phases": _phases(run),
         "environment": run.results["environment"],
@@ -38,97 +44,23 @@ def single(run: StoredRun) -> dict[str, Any]:
         "trained": run.trained,
     }
     if run.trained:
-        hits, sizes = run.arrays("scores.npz"), np.array(run.record["test_sizes"])
-        gains = {
-            m: paired_gains(hits[m], hits["local"], sizes)
-            for m in hits
-            if "local" in hits and m != "local"
+        scores = Scores(run)
+        others = [name for name in run.methods if name != "local" and "local" in run.methods]
+        gains = {name: scores.gains(name, "local") for name in others}
+        gains = {name: found for name, found in gains.items() if np.isfinite(found.mean)}
+        compared = [name for name in run.methods if name in ("local", "centralized", method)]
+        drawn = {name: scores.records(name) for name in [method, *compared]}
+        many = method in gains and len(groups) > MAX_ROWS_OPEN
+        page |= {
+            "lead": scores.lead,
+            "methods": [_method_row(scores, name, gains.get(name)) for name in run.methods],
+            "metrics": _metric_tables(scores, method) if scores.complete else None,
+            "clients": _client_rows(scores, method, compared, gains.get(method)),
+            "gain_figure": figures.gains(gains[method], scores.lead) if many else None,
+            "diagnostics": diagnostics(scores.task, drawn),
+            "curves": _curves(run, scores.task.curve),
         }
-        page["answer"] += _what_it_gains(run, method, hits, gains.get(method))
-        if run.config.data.subject:
-            page["answer"].append(
-                "The intervals take a subject's rows as independent, so they are too narrow."
-            )
-        page["methods"] = [_method_row(run, name, hits, gains.get(name)) for name in run.methods]
-        page["clients"] = _client_rows(run, method, gains.get(method))
-        page["gain_figure"] = (
-            figures.gains(gains[method]) if method in gains and len(sizes) > MAX_ROWS_OPEN else None
-        )
-        page["curves"] = _curves(run)
     return page
-
-
-def _headline(run: StoredRun, method: str, groups: np.ndarray) -> str:
-    """Advice is given only where the scores bear it out, or in a plan, which has none."""
-    clients, count = len(groups), groups.max() + 1
-    if count == 1:
-        who, what = f"all {clients:,} clients", "train one model together"
-    elif count == clients:
-        who, what = f"the {clients:,} clients", "each have a model of their own"
-    else:
-        who, what = f"the {clients:,} clients", f"train in {count:,} groups"
-    if not METHODS[method].recommends:
-        return f"With {method}, {who} {what}."
-    if doubt := _doubt(run, method) if run.trained else "":
-        return f"With {method}, {who} {what}, but {doubt}."
-    return f"{who.capitalize()} should {what}."
-
-
-def _doubt(run: StoredRun, method: str) -> str:
-    """Why the scores do not support the plan, against the references that it differs from."""
-    hits, sizes = run.arrays("scores.npz"), np.array(run.record["test_sizes"])
-    models = run.methods[method]["models"]
-    others = [name for name in REFERENCES if name in hits and run.methods[name]["models"] != models]
-    gains = {name: mean_gain(hits[method], hits[name], sizes) for name in others}
-    for name, (gain, margin) in gains.items():
-        if gain < -margin:
-            return f"{REFERENCES[name]} did better"
-    unclear = [REFERENCES[name] for name, (gain, margin) in gains.items() if gain <= margin]
-    return f"that is not clearly better than {' or '.join(unclear)}" if unclear else ""
-
-
-def _what_it_gains(
-    run: StoredRun, method: str, hits: dict[str, np.ndarray], gains: Gains | None
-) -> list[str]:
-    sizes = np.array(run.record["test_sizes"])
-    lines = [f"With {method}, mean accuracy is {run.methods[method]['accuracy']:.1%}."]
-    counts = run.label_counts[sizes > 0]
-    if run.methods[method]["accuracy"] < (blind := (counts.max(1) / counts.sum(1)).mean()) + 0.01:
-        lines.append(
-            f"Always answering a client's most frequent class would score about {blind:.1%}, so "
-            "that figure does not show that the model finds the rarer classes."
-        )
-    for other, words in REFERENCES.items():
-        if (
-            other in hits
-            and other != method
-            and (other == "local" or run.methods[method]["models"] > 1)
-        ):
-            gain, margin = mean_gain(hits[method], hits[other], sizes)
-            verdict = ", which is within noise"
-            if abs(gain) > margin:
-                verdict = "" if gain > 0 else f", so {other} is the better choice here"
-            side = "above" if gain >= 0 else "below"
-            lines.append(
-                f"That is {100 * abs(gain):.1f} ± {100 * margin:.1f} points "
-                f"{side} {words}{verdict}."
-            )
-    if gains is None:
-        return lines + ["Add local to the methods to see what each client gains."] * (
-            "local" not in hits
-        )
-    worst, scored = int(np.nanargmin(gains.gain)), np.isfinite(gains.gain).sum()
-    lines.append(
-        f"{(gains.gain > 0).sum():,} of {scored:,} clients gain over training alone, "
-        f"{(gains.low > 0).sum():,} of them beyond noise; "
-        f"{(gains.high < 0).sum():,} lose beyond noise."
-    )
-    low, gain, high = (100 * part[worst] for part in (gains.low, gains.gain, gains.high))
-    return [
-        *lines,
-        f"The worst case is client {run.clients[worst]}, "
-        f"at {gain:+.1f} points ({low:+.1f} to {high:+.1f}).",
-    ]
 
 
 def _group_rows(run: StoredRun, method: str, groups: np.ndarray) -> list[dict[str, Any]]:
@@ -162,41 +94,64 @@ def _shares(run: StoredRun, weights: np.ndarray) -> str:
     return ", ".join(words) + rest
 
 
-def _method_row(
-    run: StoredRun, name: str, hits: dict[str, np.ndarray], gains: Gains | None
-) -> dict[str, Any]:
-    method = run.methods[name]
+def _method_row(scores: Scores, name: str, gains: Gains | None) -> dict[str, Any]:
     row = {
         "name": name,
-        **method,
-        "lowest": np.nanmin(np.array(method["per_client"], float)),
+        "models": scores.run.methods[name]["models"],
+        "mean": scores.mean(name, scores.lead),
+        "lowest": scores.worst(name, scores.lead),
         "gain": None,
     }
     if gains is not None:
-        gain, margin = mean_gain(hits[name], hits["local"], np.array(run.record["test_sizes"]))
-        share = (gains.gain > 0).sum() / np.isfinite(gains.gain).sum()
-        row |= {"gain": gain, "margin": margin, "share": share, "worst": np.nanmin(gains.gain)}
+        share, worst = (gains.gain > 0).sum() / np.isfinite(gains.gain).sum(), np.nanmin(gains.gain)
+        row |= {"gain": gains.mean, "margin": gains.margin, "share": share, "worst": worst}
     return row
 
 
-def _client_rows(run: StoredRun, method: str, gains: Gains | None) -> dict[str, Any]:
+def _metric_tables(scores: Scores, method: str) -> dict[str, Any]:
+    """Every metric with its interval: each method's mean, and each client's value."""
+    metrics = [m for m in scores.metrics.values() if np.isfinite(scores.mean(method, m))]
+
+    def cell(metric: Metric, value: float | None, ends: list[float] | None) -> tuple[str, str]:
+        return metric.text(value), " to ".join(map(metric.text, ends or ()))
+
+    def means(name: str) -> list[tuple[str, str]]:
+        found = [(metric, scores.summary(name, metric)) for metric in metrics]
+        return [cell(metric, each["mean"], each["interval"]) for metric, each in found]
+
+    own = [(metric, scores.summary(method, metric)) for metric in metrics]
+    return {
+        "headings": [metric.heading for metric in metrics],
+        "methods": [(name, means(name)) for name in scores.run.methods],
+        "clients": [
+            (name, [cell(m, each["per_client"][i], each["intervals"][i]) for m, each in own])
+            for i, name in enumerate(scores.run.clients[:MAX_METRIC_ROWS])
+        ],
+        "of": len(scores.run.clients),
+    }
+
+
+def _client_rows(
+    scores: Scores, method: str, compared: list[str], gains: Gains | None
+) -> dict[str, Any]:
     """Worst first. `bar` places an interval, in percent of a cell whose middle is 0."""
-    scores = np.array(run.methods[method]["per_client"], float)
-    reach = max(np.nanmax(np.abs(gains)), 1e-9) if gains else 1
-    compared = [name for name in run.methods if name in ("local", "centralized", method)]
+    run, lead = scores.run, scores.lead
+    reach = max(np.nanmax(np.abs(gains[:3])), 1e-9) if gains else 1
+    values = [scores.summary(name, lead)["per_client"] for name in compared]
     rows = []
-    for i in np.argsort(gains.gain if gains else scores, kind="stable"):
+    for i in np.argsort(gains.gain if gains else scores.merits(method, lead), kind="stable"):
         row = {
             "name": run.clients[i],
             "group": run.methods[method]["groups"][i],
             "train": run.label_counts[i].sum(),
             "test": run.record["test_sizes"][i],
-            "scores": [run.methods[name]["per_client"][i] for name in compared],
+            "scores": [each[i] for each in values],
             "gain": None,
         }
-        if gains and row["test"]:
-            gain, low, high = (part[i] for part in gains)
-            bar = [round(50 + 48 * value / reach, 1) for value in (low, gain, high)]
+        if gains and np.isfinite(gains.gain[i]):
+            gain, low, high = (part[i] for part in gains[:3])
+            ends = (np.fmax(low, -reach), gain, np.fmin(high, reach))
+            bar = [round(50 + 48 * value / reach, 1) for value in ends]
             tone = "gain" if low > 0 else "loss" if high < 0 else "neutral"
             row |= {"gain": gain, "low": low, "high": high, "bar": bar, "tone": tone}
         rows.append(row)
@@ -209,9 +164,10 @@ def _client_rows(run: StoredRun, method: str, gains: Gains | None) -> dict[str, 
     }
 
 
-def _curves(run: StoredRun) -> list[tuple[str, bytes]]:
+def _curves(run: StoredRun, score: str) -> list[tuple[str, bytes]]:
     drawn = []
-    labels = {"loss": "training loss", "accuracy": f"{run.config.data.evaluate} accuracy"}
+    label = f"{run.config.data.evaluate} {score.removeprefix('test_')}"
+    labels = {"loss": "training loss", score: label}
     for unit in ("step", "round"):
         methods = {
             m: found for m, found in run.methods.items() if ("rounds" in found) == (unit == "round")

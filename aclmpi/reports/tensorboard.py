@@ -12,8 +12,9 @@ def write_events(folder: Path, curves: dict[str, list[tuple[int, float]]]) -> No
     from tensorboard.summary.writer.record_writer import RecordWriter
 
     events = [Event(wall_time=time.time(), file_version="brain.Event:2")]
-    for name, tag in (("loss", "train/loss"), ("accuracy", "test/accuracy")):
-        for step, value in curves[name]:
+    for name, points in curves.items():
+        tag = "train/loss" if name == "loss" else f"test/{name.removeprefix('test_')}"
+        for step, value in points:
             events.append(Event(wall_time=time.time(), step=step))
             events[-1].summary.value.add(tag=tag, simple_value=value)
     with atomically(folder / "events.out.tfevents.aclmpi") as file:

@@ -23,10 +23,11 @@ from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
 from aclmpi.storage.files import atomically, read_json, write_bytes, write_json, writing
 
-FORMAT = 1
+FORMAT = 2
 CONTENTS = (
     *("run.json", "config.yaml", "results.json", "plan.json", "plan.npz", "scores.npz"),
     *("models", "checkpoints", "tensorboard", "report.html", "test_rows.csv", "scaling.csv"),
+    "records.npz",
 )
 # These change where or how fast a run goes, and not what it computes.
 FREE_ON_RESUME = (
@@ -111,9 +112,24 @@ class RunFolder:
             )
 
 
+def stored_config(record: dict[str, Any]) -> Config:
+    """Before `plan.pooling`, every run pooled by groups."""
+    config = record["config"]
+    return Config.model_validate(config | {"plan": {"pooling": "groups"} | config["plan"]})
+
+
+def settled(config: Config, folder: RunFolder) -> Config:
+    """Such a run also goes on by groups, unless its config says otherwise."""
+    if config.plan.pooling != "auto" or not folder.has("run.json"):
+        return config
+    if "pooling" in folder.read("run.json")["config"]["plan"]:
+        return config
+    return config.model_copy(update={"plan": config.plan.model_copy(update={"pooling": "groups"})})
+
+
 def config_changes(record: dict[str, Any], config: Config) -> list[str]:
     """A key that is newer than the stored run counts as having had its default."""
-    changes = differences(Config.model_validate(record["config"]).plain(), config.plain())
+    changes = differences(stored_config(record).plain(), config.plain())
     return [change for change in changes if change.split()[0] not in FREE_ON_RESUME]
 
 

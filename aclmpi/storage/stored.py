@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from aclmpi.config import Config
 from aclmpi.errors import InputError
-from aclmpi.storage.folder import RunFolder
+from aclmpi.storage.folder import RunFolder, stored_config
 
 
 class StoredRun(RunFolder):
@@ -22,7 +21,7 @@ class StoredRun(RunFolder):
         if not self.has("results.json"):
             raise InputError(f"{path} is not finished. Complete it with 'aclmpi run --resume'.")
         self.record, self.results = self.read("run.json"), self.read("results.json")
-        self.config = Config.model_validate(self.record["config"])
+        self.config = stored_config(self.record)
         self.clients: list[str] = self.results["clients"]
         self.methods: dict[str, Any] = self.results["methods"]
         self.trained: bool = self.record["command"] == "run"
@@ -34,6 +33,9 @@ class StoredRun(RunFolder):
     @cached_property
     def label_counts(self) -> np.ndarray:
         return np.array(self.record["label_counts"])
+
+    def pools_in_part(self, method: str) -> bool:
+        return self.plans[method].get("pooling") == "partial"
 
     def joined_name(self, client: str) -> str:
         """The file of a client that joined later. No name can lead out of the folder."""

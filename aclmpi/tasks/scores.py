@@ -1,54 +1,103 @@
-"""From which test examples were right, to accuracies and to gains with their intervals."""
+"""A run's record of every test example, and the metrics that follow from it."""
 
-import statistics
-from collections.abc import Sequence
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-Z_95 = 1.959964
+from aclmpi.data.encoding import Encoding
+from aclmpi.storage.folder import RunFolder
+from aclmpi.storage.stored import StoredRun
+from aclmpi.tasks.gains import Gains, paired_gains
+from aclmpi.tasks.metrics import Metric, TestSet, summary
+from aclmpi.tasks.task import Task, task_of, widened
 
 
-class Gains(NamedTuple):
-    """Differences in accuracy, with 95% intervals. NaN for a client without test examples."""
+class Scored(NamedTuple):
+    """One method's records, and each client's histogram of errors on held-out training rows."""
 
-    gain: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-
-
-def mean_and_spread(accuracies: Sequence[float]) -> str:
-    """In percent, with the standard deviation if there are several."""
-    spread = f" ± {100 * statistics.stdev(accuracies):.1f}" if len(accuracies) > 1 else ""
-    return f"{100 * statistics.mean(accuracies):.1f}{spread}"
+    records: np.ndarray
+    errors: np.ndarray
 
 
-def per_client(values: np.ndarray, test_sizes: np.ndarray) -> np.ndarray:
-    """Each client's mean of `values`, which has all test examples in order of client."""
-    clients = np.repeat(np.arange(len(test_sizes)), test_sizes)
-    with np.errstate(invalid="ignore"):
-        return np.bincount(clients, values, len(test_sizes)) / test_sizes
+def margins(task: Task, errors: np.ndarray) -> np.ndarray:
+    return task.margins(errors, errors.sum(0))
 
 
-def paired_gains(hits: np.ndarray, baseline: np.ndarray, test_sizes: np.ndarray) -> Gains:
-    """Each client's gain on the same examples, by Bonett and Price's adjusted Wald interval.
-
-    It adds one example to each kind of disagreement, so few examples give a wide interval even
-    when the two methods agree on all of them.
-    """
-    won, lost = per_client(hits & ~baseline, test_sizes), per_client(~hits & baseline, test_sizes)
-    up, down = ((share * test_sizes + 1) / (test_sizes + 2) for share in (won, lost))
-    margin = Z_95 * np.sqrt((up + down - (up - down) ** 2) / (test_sizes + 2))
-    return Gains(won - lost, (up - down - margin).clip(-1), (up - down + margin).clip(max=1))
+def _whole(task: Task, scored: Scored, tests: TestSet) -> np.ndarray:
+    """As a metric takes them."""
+    return np.column_stack([scored.records, np.repeat(margins(task, scored.errors), tests.sizes)])
 
 
-def mean_gain(
-    hits: np.ndarray, baseline: np.ndarray, test_sizes: np.ndarray
-) -> tuple[float, float]:
-    """The gain in the mean over these clients, and the half-width of its 95% interval."""
-    change = hits.astype(np.float64) - baseline
-    scored = test_sizes > 0
-    mean, square = (per_client(change**power, test_sizes)[scored] for power in (1, 2))
-    sizes = test_sizes[scored]
-    variances = np.where(sizes > 1, (square - mean**2) / np.maximum(sizes - 1, 1), square)
-    return float(mean.mean()), float(Z_95 * np.sqrt(variances.sum()) / scored.sum())
+def results_of(task: Task, scored: Scored, tests: TestSet, every: bool = True) -> dict[str, Any]:
+    """A method's scores in results.json: by `every` metric, or by the first."""
+    records, metrics = _whole(task, scored, tests), task.metrics[: None if every else 1]
+    found = {metric.name: summary(metric, records, tests) for metric in metrics}
+    if accuracy := found.get("accuracy"):
+        return {
+            "accuracy": accuracy["mean"],
+            "per_client": accuracy["per_client"],
+            "metrics": found,
+        }
+    return {"metrics": found}
+
+
+def store_scores(folder: RunFolder, task: Task, methods: dict[str, Scored], tests: TestSet) -> None:
+    """scores.npz has the records' first column, and records.npz the rest."""
+    kind = bool if task.curve == "accuracy" else np.float32
+    folder.write_arrays("scores.npz", {m: s.records[:, 0].astype(kind) for m, s in methods.items()})
+    arrays = {} if tests.subjects is None else {"subjects": tests.subjects}
+    for method, (records, errors) in methods.items():
+        arrays |= {f"{method}/records": records[:, 1:], f"{method}/errors": errors}
+    folder.write_arrays("records.npz", arrays)
+
+
+class Scores:
+    """Of a finished run. One of format 1 has accuracy alone."""
+
+    def __init__(self, run: StoredRun) -> None:
+        self.run, self.task = run, task_of(Encoding(**run.record["encoding"]))
+        self.complete = "task" in run.results
+        self.metrics = {metric.name: metric for metric in self.task.metrics}
+        self.first = self.task.metrics[0]
+        self.lead = self.metrics[run.results.get("metric", self.first.name)]
+        self._records: dict[str, np.ndarray] = {}
+
+    @cached_property
+    def tests(self) -> TestSet:
+        subjects = self.run.arrays("records.npz", "subjects") if self.complete else {}
+        return TestSet(np.array(self.run.record["test_sizes"]), subjects.get(""))
+
+    def summary(self, method: str, metric: Metric) -> dict[str, Any]:
+        found = self.run.methods[method]
+        if self.complete:
+            return found["metrics"][metric.name]
+        return {"mean": found["accuracy"], "per_client": found["per_client"], "interval": None}
+
+    def mean(self, method: str, metric: Metric) -> float:
+        return float(np.array(self.summary(method, metric)["mean"], float))
+
+    def merits(self, method: str, metric: Metric) -> np.ndarray:
+        """Each client's value, negated if lower is better; or NaN."""
+        return metric.sign * np.array(self.summary(method, metric)["per_client"], float)
+
+    def worst(self, method: str, metric: Metric) -> float:
+        return metric.sign * float(np.fmin.reduce(self.merits(method, metric)))
+
+    def errors(self, method: str) -> np.ndarray:
+        if not self.task.bins:
+            return np.zeros((len(self.run.clients), 0))
+        return self.run.arrays("records.npz", f"{method}/errors")[""]
+
+    def records(self, method: str) -> np.ndarray:
+        if method not in self._records:
+            found = self.run.arrays("scores.npz")[method]
+            if self.complete:
+                rest = self.run.arrays("records.npz", f"{method}/records")[""]
+                found = np.column_stack([found, rest])
+            scored = Scored(widened(found, self.task.record_width), self.errors(method))
+            self._records[method] = _whole(self.task, scored, self.tests)
+        return self._records[method]
+
+    def gains(self, method: str, over: str) -> Gains:
+        return paired_gains(self.lead, self.records(method), self.records(over), self.tests)

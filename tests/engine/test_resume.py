@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from filelock import FileLock
+from outcomes import config_for, sites
 from support import largest_difference, read_json, save_config
 from tables import DATA, patients, save
 
@@ -153,3 +154,15 @@ def test_resuming_a_finished_run_trains_nothing(config):
     aclmpi.run(config, "r")
     before = json.loads(Path("r/results.json").read_text())
     assert cut_short(config, 0) and read_json("r/results.json") == before
+
+
+@pytest.mark.parametrize("after", [50, 333])
+def test_early_stopping_intervals_and_a_blend_survive_a_kill(after):
+    train = {"steps": 16, "patience": 2, "checkpoint_seconds": 0.02}
+    config = config_for(sites("regression", rows=40), "regression", train=train)
+    assert not cut_short(config, after)
+    resumed, whole = aclmpi.run(config, "r", resume=True), aclmpi.run(config, "whole")
+    assert largest_difference("whole", "r") == 0
+    assert [m["metrics"] for m in resumed["methods"].values()] == [
+        m["metrics"] for m in whole["methods"].values()
+    ]

@@ -1,9 +1,11 @@
 import base64
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from outcomes import config_for, sites
 from playwright.sync_api import sync_playwright
 from support import read_json, save_client, write_clients
 from tables import DATA, patients, save
@@ -11,7 +13,6 @@ from tables import DATA, patients, save
 import aclmpi
 from aclmpi.app.cli import main
 from aclmpi.storage.stored import StoredRun
-from aclmpi.tasks.scores import mean_gain, paired_gains
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +57,7 @@ def test_the_report_opens_with_the_answer_and_keeps_names_as_text(visit):
     )
     assert f"{results['methods']['auto']['accuracy']:.1%}" in page.inner_text(".answer")
     assert sorted(page.locator(".clients td.text").all_inner_texts()) == sorted(names)
-    assert page.locator("img").count() == 5
+    assert page.locator("img").count() == 8
     graph = base64.b64decode(page.get_attribute("img[alt='Partner graph']", "src").split(",")[1])
     assert b"&lt;script&gt;" in graph and b"<script" not in graph
 
@@ -110,19 +111,19 @@ def test_runs_and_seeds_are_compared(visit, arrays):
     assert "train.steps was 20 and is now 3" in rows[2]
 
 
-def test_paired_intervals_by_hand():
-    # 12 won and 2 lost of 48 become 13 and 3 of 50: 0.2 ± 1.96 √((0.32 − 0.04) / 50).
-    hits = np.repeat([True, False, True], [12, 2, 34])
-    baseline = np.repeat([False, True, True], [12, 2, 34])
-    gains = paired_gains(hits, baseline, np.array([48, 0]))
-    np.testing.assert_allclose([part[0] for part in gains], [10 / 48, 0.05333, 0.34667], atol=1e-5)
-    assert np.isnan(gains.gain[1])
-    change = hits.astype(float) - baseline
-    expected = (change.mean(), 1.959964 * change.std(ddof=1) / 48**0.5)
-    assert mean_gain(hits, baseline, np.array([48, 0])) == pytest.approx(expected)
-
-
-def test_paired_intervals_cover_the_truth():
-    outcomes = np.random.default_rng(0).choice(3, 4000 * 40, p=[0.15, 0.05, 0.8])
-    gains = paired_gains(outcomes != 1, outcomes != 0, np.full(4000, 40))
-    assert 0.93 < np.mean((gains.low <= 0.1) & (gains.high >= 0.1)) < 0.985
+@pytest.mark.parametrize(
+    ("task", "words", "figure"),
+    [
+        ("regression", "mean RMSE is", "Residuals"),
+        ("survival", "mean concordance is", "Survival by risk group"),
+        ("classification", "mean log loss is", "Precision-recall curve"),
+    ],
+)
+def test_each_task_is_judged_and_drawn_in_its_own_way(visit, task, words, figure):
+    config = config_for(sites(task, rows=400), task, model="mlp", train={"steps": 100})
+    results = aclmpi.run(config, "r")
+    page = visit("r/report.html", width=400)
+    assert words in page.inner_text(".answer") and page.locator(f"img[alt='{figure}']").count() == 1
+    low, high = results["methods"]["auto"]["metrics"][results["metric"]]["interval"]
+    shown = re.findall(r"([\d.]+) to ([\d.]+)", page.locator("#metrics tr").last.inner_text())
+    assert any([*map(float, ends)] == pytest.approx([low, high], rel=0.01) for ends in shown)

@@ -11,9 +11,11 @@ from aclmpi.app.study.definition import Arm, Claim, Experiment
 from aclmpi.config import Config
 from aclmpi.config.defaults import suited
 from aclmpi.data.encoding import Encoding
-from aclmpi.storage.folder import RunFolder, config_changes
+from aclmpi.storage.folder import RunFolder, config_changes, settled
 from aclmpi.storage.stored import StoredRun
-from aclmpi.tasks.scores import mean_gain
+from aclmpi.tasks.gains import paired_gains
+from aclmpi.tasks.metrics import Metric
+from aclmpi.tasks.scores import Scores
 
 
 class Row(NamedTuple):
@@ -23,12 +25,20 @@ class Row(NamedTuple):
     def values(self, key: str) -> list[float]:
         return [run.methods[self.method][key] for run in self.runs.values()]
 
-    def hits(self, seed: int) -> np.ndarray:
-        return self.runs[seed].arrays("scores.npz")[self.method]
+    @property
+    def metric(self) -> Metric:
+        """Of a row that has runs."""
+        return Scores(next(iter(self.runs.values()))).first
+
+    def means(self) -> list[float]:
+        return [Scores(run).mean(self.method, self.metric) for run in self.runs.values()]
+
+    def merits(self, seed: int) -> np.ndarray:
+        return Scores(self.runs[seed]).merits(self.method, self.metric)
 
 
 class Verdict(NamedTuple):
-    """A lead in points, and the half-width of its 95% interval."""
+    """A lead, in points if the metric is a percentage, and the half-width of its 95% interval."""
 
     lead: float
     margin: float
@@ -40,8 +50,9 @@ def other_settings(folder: RunFolder, config: Config) -> list[str]:
     if not folder.has("run.json"):
         return []
     record = folder.read("run.json")
-    shape, examples = Encoding(**record["encoding"]).input_shape, np.sum(record["label_counts"])
-    return config_changes(record, suited(config, shape, int(examples)))
+    encoding, counts = Encoding(**record["encoding"]), np.array(record["label_counts"])
+    config = suited(settled(config, folder), encoding.input_shape, counts, encoding.coding.task)
+    return config_changes(record, config)
 
 
 def rows_of(experiment: Experiment, out: Path) -> dict[str, Row]:
@@ -69,12 +80,15 @@ def paired_seeds(ours: Row, theirs: Row) -> list[int]:
 
 def judge(claim: Claim, rows: dict[str, Row]) -> Verdict | None:
     ours, theirs = rows[claim.method], rows[claim.against]
-    gains = [
-        mean_gain(ours.hits(s), theirs.hits(s), np.array(ours.runs[s].record["test_sizes"]))
-        for s in paired_seeds(ours, theirs)
-    ]
-    leads, margins = 100 * np.array(gains).reshape(-1, 2).T
-    return verdict(leads, margins, claim.within) if gains else None
+    gains = []
+    for seed in paired_seeds(ours, theirs):
+        one, other = Scores(ours.runs[seed]), Scores(theirs.runs[seed])
+        records = one.records(ours.method), other.records(theirs.method)
+        gains.append(paired_gains(ours.metric, *records, one.tests)[3:])
+    if not gains or np.isnan(gains).any():
+        return None
+    leads, margins = (100 if ours.metric.percent else 1) * np.array(gains).T
+    return verdict(leads, margins, claim.within)
 
 
 def verdict(leads: np.ndarray, margins: np.ndarray, within: float) -> Verdict:

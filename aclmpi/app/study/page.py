@@ -17,11 +17,10 @@ from aclmpi.reports.partners import partners
 from aclmpi.storage.files import write_bytes, writing
 from aclmpi.storage.spreadsheet import write_csv
 from aclmpi.storage.stored import StoredRun
-from aclmpi.tasks.scores import mean_and_spread
 
 # Whose groups are drawn: the first of these that an experiment has, so the papers' before ours.
 DRAWN = sorted((n for n in METHODS if METHODS[n].recommends), key=lambda n: METHODS[n].preference)
-CSV_HEADER = ("experiment", "method", "seed", "models", "accuracy", "folder")
+CSV_HEADER = ("experiment", "method", "seed", "models", "accuracy", "folder", "metric", "value")
 
 
 class Table(NamedTuple):
@@ -50,7 +49,8 @@ def _write(study: Study, out: Path, failures: dict[str, str]) -> dict[str, list[
         tables[name] = [_scores(experiment, rows)]
         if entry.claims:
             verdicts = [_verdict(claim, rows) for claim in entry.claims]
-            tables[name].append(Table(["Claim", "Lead, points", "Verdict"], verdicts))
+            points = all(row.metric.percent for row in rows.values() if row.runs)
+            tables[name].append(Table(["Claim", "Lead" + ", points" * points, "Verdict"], verdicts))
         blocks += [f"## {entry.title or name}", entry.note, _method(study, experiment, rows)]
         blocks += [f"**Stopped:** {failures[name]}" if name in failures else ""]
         blocks += [table.markdown() for table in tables[name]]
@@ -58,10 +58,11 @@ def _write(study: Study, out: Path, failures: dict[str, str]) -> dict[str, list[
             file = experiment.arms[0].folder.parent / f"{kind}.svg"
             write_bytes(out / file, image)
             blocks.append(f"![{caption}]({file})")
-        for label, (method, runs) in rows.items():
-            for seed, run in runs.items():
-                scores = (run.methods[method][key] for key in ("models", "accuracy"))
-                lines.append((name, label, seed, *scores, run.path.relative_to(out)))
+        for label, row in rows.items():
+            for (seed, run), mean in zip(row.runs.items(), row.means(), strict=True):
+                scores = map(run.methods[row.method].get, ("models", "accuracy"))
+                folder = run.path.relative_to(out)
+                lines.append((name, label, seed, *scores, folder, row.metric.name, mean))
     page = "\n\n".join(filter(None, blocks)) + "\n"
     write_bytes(out / "results.md", page.encode(errors="backslashreplace"))
     write_csv(out / "results.csv", CSV_HEADER, lines)
@@ -69,12 +70,15 @@ def _write(study: Study, out: Path, failures: dict[str, str]) -> dict[str, list[
 
 
 def _scores(experiment: Experiment, rows: dict[str, Row]) -> Table:
+    titles = dict.fromkeys(row.metric.heading for row in rows.values() if row.runs)
     cells = [
         {
             "Method": name,
             "Models": _range(row.values("models")),
             "Budget": _budget(row),
-            "Accuracy": mean_and_spread(row.values("accuracy")) if row.runs else "did not run",
+            " or ".join(titles) or "Accuracy": row.metric.spread(row.means())
+            if row.runs
+            else "did not run",
             "Published": experiment.entry.published.get(name, ""),
             "Beat local": _beat(row, rows["local"]) if "local" in rows and name != "local" else "",
             "Seeds": str(len(row.runs)),
@@ -102,13 +106,10 @@ def _budget(row: Row) -> str:
 def _beat(row: Row, local: Row) -> str:
     """The share of the scored clients, over all seeds, that do better than alone."""
     gains = [
-        ours > alone
+        bool(ours > alone)
         for seed in paired_seeds(row, local)
-        for ours, alone in zip(
-            *(each.runs[seed].methods[each.method]["per_client"] for each in (row, local)),
-            strict=True,
-        )
-        if ours is not None
+        for ours, alone in zip(row.merits(seed), local.merits(seed), strict=True)
+        if np.isfinite(ours)
     ]
     return f"{statistics.mean(gains):.0%}" if gains else ""
 
@@ -119,7 +120,9 @@ def _verdict(claim: Claim, rows: dict[str, Row]) -> list[str]:
     if (found := judge(claim, rows)) is None:
         return [words, "", "not tested"]
     alone = len(paired_seeds(rows[claim.method], rows[claim.against])) == 1
-    return [words, f"{found.lead:+.1f} ± {found.margin:.1f}", found.word + ", at one seed" * alone]
+    digits = 1 if (metric := rows[claim.method].metric).percent else metric.digits
+    lead = f"{found.lead:+.{digits}f} ± {found.margin:.{digits}f}"
+    return [words, lead, found.word + ", at one seed" * alone]
 
 
 def _method(study: Study, experiment: Experiment, rows: dict[str, Row]) -> str:
@@ -148,8 +151,10 @@ def _machine(run: StoredRun) -> str:
 
 
 def _figures(rows: dict[str, Row]) -> Iterator[tuple[str, str, bytes]]:
-    if scores := {name: row.values("accuracy") for name, row in rows.items() if row.runs}:
-        yield "accuracy", "Accuracy by method", figures.accuracies(scores)
+    if ran := {name: row for name, row in rows.items() if row.runs}:
+        metric = next(iter(ran.values())).metric
+        scores = {name: row.means() for name, row in ran.items() if row.metric.name == metric.name}
+        yield metric.name, f"{metric.heading} by method", figures.means(scores, metric)
     drawn = [row for method in DRAWN for row in rows.values() if row.method == method and row.runs]
     for method, runs in drawn[:1]:
         seed, run = next(iter(runs.items()))

@@ -46,7 +46,8 @@ def leak_notes(
     used = {feature.key for feature in features}
     for key, name in sorted(columns.items()):
         whole = key not in numbers or all(world.allgather(all(_whole(p, key) for p in parts)))
-        named = bool(NAMED_LIKE_ID.search(name))
+        # A column that repeats and ends in "index" is a measure, such as that of body mass.
+        named = bool(NAMED_LIKE_ID.search(name)) and not key.endswith("index")
         counts = None
         if whole and (named or key in used):
             counts = tabulated([_hashed(part, key, buckets) for part in parts], buckets)

@@ -8,8 +8,9 @@ from aclmpi.config import DataConfig
 from aclmpi.data.encoding import Encoding, NewData
 from aclmpi.data.names import column_key
 from aclmpi.data.table.features import Feature, Table
+from aclmpi.data.table.outcomes import Outcome, labelled_rows
 from aclmpi.data.table.sheets import read_sheet
-from aclmpi.data.table.source import client_words, labelled_rows
+from aclmpi.data.table.source import client_words
 from aclmpi.errors import InputError, listing
 
 
@@ -22,10 +23,10 @@ def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool)
         sheet.require(name, "a feature of the run")
     y = None
     if labelled:
-        sheet = labelled_rows(sheet, config)
-        key = column_key(config.label or "")
-        y = Table(sheet, config).words(key).numbered(encoding.reader["label_keys"])
-        if (y < 0).any():
+        outcome = Outcome(encoding.coding.task, encoding.reader["label_keys"], encoding.labels)
+        sheet, key = labelled_rows(sheet, config, outcome.task), column_key(config.label or "")
+        y = outcome.of(Table(sheet, config))
+        if encoding.labels and (y < 0).any():
             raise InputError(
                 f"{sheet.cell(key, y.argmin())}, and the run knows the labels "
                 f"{listing(encoding.labels, 10)}. Correct or remove that row, or train again."

@@ -1,13 +1,11 @@
 """A table's rows as clients, each split into training and test examples."""
 
 import dataclasses
-import re
 import time
 import zlib
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +17,7 @@ from aclmpi.data.table import subjects
 from aclmpi.data.table.cells import Words, usual_spellings, words
 from aclmpi.data.table.features import Share, Table
 from aclmpi.data.table.leaks import leak_notes
+from aclmpi.data.table.outcomes import find_outcome, labelled_rows
 from aclmpi.data.table.profiling import Part, choose_features, spelling_notes
 from aclmpi.data.table.sheets import Sheet, read_sheet, table_stem
 from aclmpi.data.vocabulary import Vocabulary, learn_vocabulary
@@ -55,13 +54,11 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
     notes = sorted(set().union(*world.allgather({n for s in sheets for n in s.notes}))) + notes
     notes = notes[:10] + [f"{len(notes) - 10} more such notes are not shown."] * (len(notes) > 10)
 
-    label = column_key(config.label)
-    label_keys, labels = _labels(shares, label, config, world, notes)
-
+    outcome = find_outcome(shares, config, world, notes)
     needed = subjects.needed_for_training(shares, config, seed, world) if config.subject else []
 
     def targets(share: Share) -> np.ndarray:
-        return share[0].words(label).numbered(label_keys)[share[1]]
+        return outcome.of(share[0])[share[1]]
 
     def lots(share: Share) -> np.ndarray | None:
         if not config.subject:
@@ -80,9 +77,8 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
         subjects.check_sides(shares, [~part.training for part in parts], config, world)
     candidates = _feature_columns(sheets, config, world)
     features, found = choose_features(parts, candidates, config, world)
-    notes += found + leak_notes(
-        parts, list(map(targets, shares)), len(labels), candidates, features, config.subject, world
-    )
+    classes = outcome.as_classes(list(map(targets, shares)), world)
+    notes += found + leak_notes(parts, *classes, candidates, features, config.subject, world)
     text = _vocabulary(parts, config, world, notes) if config.text else None
     width = sum(feature.width for feature in features) + (text.length if text else 0)
     if world.max(np.array([sum(len(part.rows) for part in parts)]))[0] * width > MAX_VALUES:
@@ -105,8 +101,8 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
         )
         for number, start, end in zip(numbers, starts, starts + sizes, strict=True):
             cut = start + training[start:end].sum()
-            own = None if drawn is None else drawn[order[start:cut]]
-            clients.append(Client(x[start:cut], y[start:cut], x[cut:end], y[cut:end], own))
+            own = () if drawn is None else (drawn[order[start:cut]], drawn[order[cut:end]])
+            clients.append(Client(x[start:cut], y[start:cut], x[cut:end], y[cut:end], *own))
             tested.append((int(number), sheet.path.name, sheet.lines[rows[cut:end]]))
         return clients
 
@@ -120,7 +116,7 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
         notes.append(
             f"In {listing(columns)}, test values that training did not see count as no category."
         )
-    reader = {"features": [dataclasses.asdict(f) for f in features], "label_keys": label_keys}
+    reader = {"features": [dataclasses.asdict(f) for f in features], "label_keys": outcome.keys}
     reader |= {"text": dataclasses.asdict(text)} if text else {}
     return Holdings(
         names,
@@ -128,7 +124,8 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
         clients,
         read,
         movable,
-        labels,
+        outcome.labels or None,
+        outcome.task,
         scaled=True,
         reader=reader,
         notes=notes,
@@ -153,18 +150,6 @@ def _vocabulary(
     return found
 
 
-def labelled_rows(sheet: Sheet, config: DataConfig) -> Sheet:
-    """The sheet without the rows that have no label, and a note of them."""
-    key = sheet.require(config.label or "", "data.label")
-    unlabelled = words(sheet.columns[key], config).numbered([""]) == 0
-    if unlabelled.all():
-        raise InputError(f"{sheet.path}: column '{sheet.names[key]}' is empty. Fill in the labels.")
-    if unlabelled.any():
-        lines = listing(sheet.lines[unlabelled])
-        sheet.notes.append(f"{sheet.path.name}: left out for want of a label: line {lines}.")
-    return sheet.rows(~unlabelled)
-
-
 def client_words(sheet: Sheet, config: DataConfig) -> Words:
     """Only an empty cell is missing here: NA may well be a region."""
     key = sheet.require(config.client or "", "data.client")
@@ -175,8 +160,8 @@ def client_words(sheet: Sheet, config: DataConfig) -> Words:
 
 
 def _table(path: Path, config: DataConfig) -> Table:
-    roles = (config.label, config.client, config.subject, config.test_column, config.text)
-    sheet = labelled_rows(read_sheet(path, [name for name in roles if name], config), config)
+    expected = config.roles + ([config.text] if config.text else [])
+    sheet = labelled_rows(read_sheet(path, expected, config), config, config.task)
     if config.text:
         sheet.require(config.text, "data.text")
     return Table(sheet, config)
@@ -242,14 +227,7 @@ def _feature_columns(sheets: list[Sheet], config: DataConfig, world: World) -> d
     for setting in ("ignore", "numeric", "categorical"):
         for name in getattr(config, setting):
             header.require(name, f"data.{setting}")
-    special = (
-        config.label,
-        config.client,
-        config.subject,
-        config.test_column,
-        config.text,
-        *config.ignore,
-    )
+    special = (*config.roles, config.text, *config.ignore)
     columns = {
         k: n for k, n in everything.items() if k not in {column_key(s or "") for s in special}
     }
@@ -260,29 +238,6 @@ def _feature_columns(sheets: list[Sheet], config: DataConfig, world: World) -> d
                 "Add it, or list it in data.ignore."
             )
     return columns
-
-
-def _labels(
-    shares: list[Share], key: str, config: DataConfig, world: World, notes: list[str]
-) -> tuple[list[str], list[Any]]:
-    """The labels' keys, and the labels as the user writes them."""
-    own: Counter[tuple[str, str]] = Counter()
-    for table, rows, _ in shares:
-        own.update(table.words(key).tally(rows))
-    if len(own) > 2000:  # enough for the refusal, without sending a whole column
-        own = Counter(dict(own.most_common(2000)))
-    spellings = usual_spellings(sum(world.allgather(own), Counter()))
-    numeric = [k for k in spellings if re.fullmatch(r"[+-]?[\d.,]*\d(e[+-]?\d+)?", k)]
-    whole = all(re.fullmatch(r"0|-?[1-9]\d{0,14}", k) for k in spellings)
-    if len(numeric) > (20 if whole else 10) and key not in map(column_key, config.categorical):
-        raise InputError(
-            f"The label '{config.label}' looks continuous: it has {len(numeric):,} different "
-            f"numbers, such as {listing(numeric[:3])}. aclmpi predicts classes: put the values "
-            "into a few bands, or list the column in data.categorical if each is a class."
-        )
-    notes += spelling_notes(config.label or "", spellings)
-    keys = sorted(spellings, key=int) if whole else sorted(spellings, key=natural_order)
-    return keys, [int(k) if whole else spellings[k][0] for k in keys]
 
 
 def _test_rows(

@@ -1,0 +1,140 @@
+"""A table's target: whether it is a class, a number or a time to an event, and its values."""
+
+import re
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from aclmpi.config import DataConfig
+from aclmpi.data.names import column_key, natural_order
+from aclmpi.data.table.cells import digits, usual_spellings, words
+from aclmpi.data.table.features import Share, Table
+from aclmpi.data.table.profiling import spelling_notes
+from aclmpi.data.table.sheets import Sheet
+from aclmpi.distributed.quantiles import quantiles
+from aclmpi.distributed.world import World
+from aclmpi.errors import InputError, listing
+
+# Up to so many different values are classes: of whole numbers, and of others.
+MAX_WHOLE, MAX_OTHER = 20, 10
+# Enough to show that there are too many classes, without sending a whole column.
+MAX_SENT = 2000
+NO_EVENT = ("0", "no", "n", "false", "f", "censored", "alive", "living")
+EVENT = ("1", "yes", "y", "true", "t", "event", "dead", "died", "deceased")
+
+
+class Outcome(NamedTuple):
+    task: str
+    keys: list[str]  # of the classes
+    labels: list[Any]  # the classes as the user writes them
+
+    def of(self, table: Table) -> np.ndarray:
+        """Each row's class number (−1 for an unknown one), value, or time and event."""
+        sheet, key = table.sheet, column_key(table.config.label or "")
+        if self.task == "classification":
+            return table.words(key).numbered(self.keys)
+        if (wrong := table.digits(key).other | table.digits(key).missing).any():
+            raise InputError(
+                f"{sheet.cell(key, wrong.argmax())}, where a number is to be predicted. Correct "
+                "it or list it in data.missing; or for classes, set data.task to classification."
+            )
+        values = table.numbers(key)
+        if self.task == "regression":
+            return values
+        if (values < 0).any():
+            raise InputError(f"{sheet.cell(key, values.argmin())}. A time cannot be negative.")
+        return np.column_stack([values, _events(sheet, table.config)])
+
+    def as_classes(self, targets: list[np.ndarray], world: World) -> tuple[list[np.ndarray], int]:
+        """Collective: classes by which to see a leak, and their count."""
+        if self.task == "regression":
+            values = np.concatenate([np.zeros(0), *targets])[:, None]
+            median = quantiles(values, np.array([0.5]), world)[0, 0]
+            return [(y.astype(np.float32) > median).astype(np.int64) for y in targets], 2
+        if self.task == "survival":
+            return [y[:, 1].astype(np.int64) for y in targets], 2
+        return targets, len(self.keys)
+
+
+def _events(sheet: Sheet, config: DataConfig) -> np.ndarray:
+    key = sheet.require(config.event or "", "data.event")
+    column = words(sheet.columns[key], config.model_copy(update={"match_case": False}))
+    places = column.numbered([*NO_EVENT, *EVENT])
+    if (places < 0).any():
+        raise InputError(
+            f"{sheet.cell(key, places.argmin())}. Write 1 or yes where the event happened, and 0 "
+            "or no where follow-up ended first."
+        )
+    return places >= len(NO_EVENT)
+
+
+def labelled_rows(sheet: Sheet, config: DataConfig, task: str) -> Sheet:
+    """The sheet without the rows that have no target, and a note of them."""
+    key = sheet.require(config.label or "", "data.label")
+    column = words(sheet.columns[key], config)
+    unlabelled = column.numbered([""]) == 0
+    if task == "auto":
+        task = _inferred(sorted(set(column.keys) - {""}), config)
+    if task != "classification":
+        unlabelled |= digits(sheet.columns[key], config).missing
+    if config.event and not unlabelled.all():
+        key = sheet.require(config.event, "data.event")
+        unlabelled |= words(sheet.columns[key], config).numbered([""]) == 0
+    if unlabelled.all():
+        raise InputError(f"{sheet.path}: column '{sheet.names[key]}' is empty. Fill in the labels.")
+    if unlabelled.any():
+        lines = listing(sheet.lines[unlabelled])
+        sheet.notes.append(f"{sheet.path.name}: left out for want of a label: line {lines}.")
+    return sheet.rows(~unlabelled)
+
+
+def find_outcome(
+    shares: list[Share], config: DataConfig, world: World, notes: list[str]
+) -> Outcome:
+    """Collective."""
+    if config.event or config.task == "regression":
+        return Outcome("survival" if config.event else "regression", [], [])
+    own: Counter[tuple[str, str]] = Counter()
+    for table, rows, _ in shares:
+        own.update(table.words(column_key(config.label or "")).tally(rows))
+    # A rank that sees a continuous target by itself keeps the values.
+    continuous = config.task == "auto" and _inferred([k for k, _ in own], config) == "regression"
+    found = world.allgather(None if continuous else Counter(dict(own.most_common(MAX_SENT))))
+    spellings = usual_spellings(sum(filter(None, found), Counter()))
+    if config.task == "auto" and (None in found or _inferred([*spellings], config) == "regression"):
+        if any(world.allgather(any(re.fullmatch(r"0\d+", key) for key, _ in own))):
+            raise InputError(
+                f"The label '{config.label}' has many numbers with leading zeros, as codes do. "
+                "Set data.task to classification or regression."
+            )
+        return Outcome("regression", [], [])
+    notes += spelling_notes(config.label or "", spellings)
+    whole = _whole(list(spellings))
+    keys = sorted(spellings, key=int) if whole else sorted(spellings, key=natural_order)
+    if config.task == "auto" and len(keys) > 2 and _numbers_among(keys, config) == len(keys):
+        notes.append(
+            f"The {len(keys)} values of '{config.label}' are read as classes. To predict a number, "
+            "set data.task to regression."
+        )
+    return Outcome("classification", keys, [int(k) if whole else spellings[k][0] for k in keys])
+
+
+def _inferred(keys: list[str], config: DataConfig) -> str:
+    if config.event:
+        return "survival"
+    if column_key(config.label or "") in map(column_key, config.categorical):
+        return "classification"
+    keys = sorted(set(keys))
+    many = _numbers_among(keys, config) > (MAX_WHOLE if _whole(keys) else MAX_OTHER)
+    return "regression" if many else "classification"
+
+
+def _whole(keys: list[str]) -> bool:
+    return all(re.fullmatch(r"0|-?[1-9]\d{0,14}", key) for key in keys)
+
+
+def _numbers_among(keys: list[str], config: DataConfig) -> int:
+    column = digits(pa.array(keys, pa.large_string()), config)
+    return int((column.point | column.comma).sum())

@@ -1,0 +1,1 @@
+"""Partial pooling: what `auto` trains on tables. docs/auto.md describes it."""

@@ -1,0 +1,150 @@
+"""What a user could fit to the pooled rows of a table. Each is tuned on training rows alone."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from lifelines import CoxPHFitter
+from lifelines.utils import concordance_index
+from scipy import sparse
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import log_loss, mean_squared_error
+from sklearn.model_selection import KFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
+
+SHRINKAGE = [0.03, 0.3, 3, 10, 30, 100, 300, 1000, 10_000]
+BOOSTING = {"max_leaf_nodes": [15, 4, 31, 63], "min_samples_leaf": [20, 5, 60]}
+MAX_TREES = 1000
+
+
+class Split(NamedTuple):
+    """Features, with the client in the first column; and the rows to train and to test on."""
+
+    frame: pd.DataFrame
+    y: np.ndarray
+    train: np.ndarray
+    test: np.ndarray
+
+    @property
+    def binary(self) -> bool:
+        return self.y.dtype == bool
+
+    def loss(self, rows: np.ndarray, predicted: np.ndarray) -> float:
+        if self.binary:
+            return log_loss(self.y[rows], predicted, labels=[False, True])
+        return mean_squared_error(self.y[rows], predicted)
+
+    def folds(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        cuts = KFold(5 if len(self.train) < 5000 else 3, shuffle=True, random_state=0)
+        return [(self.train[a], self.train[b]) for a, b in cuts.split(self.train)]
+
+    def words(self) -> list[str]:
+        return [c for c in self.frame if not pd.api.types.is_numeric_dtype(self.frame[c])]
+
+    def standardised(self) -> np.ndarray:
+        words, imputer = self.words()[1:], SimpleImputer(add_indicator=True)
+        prepare = make_column_transformer(
+            (make_pipeline(imputer, StandardScaler()), self.frame.columns.difference(self.words())),
+            (OneHotEncoder(handle_unknown="ignore", drop="if_binary"), words),
+            sparse_threshold=0,
+        )
+        return prepare.fit(self.frame.iloc[self.train]).transform(self.frame)
+
+
+def tuned(loss: Callable[..., float], start: dict[str, Any], grids: dict[str, list]) -> dict:
+    """Each setting in turn, twice over."""
+    best, loss = start, cache(loss)
+    for name in [*grids, *grids]:
+        best = min((best | {name: value} for value in grids[name]), key=lambda s: loss(**s))
+    return best
+
+
+def linear(split: Split, own: tuple[str, ...]) -> float:
+    """Ridge or logistic. `own` names what each client adds: intercepts, and perhaps slopes."""
+    x = split.standardised()
+    x -= x[split.train].mean(0)
+    clients = sparse.csr_array(OneHotEncoder().fit_transform(split.frame.iloc[:, :1]))
+    blocks = {"shared": sparse.csr_array(x), "intercepts": clients}
+    if "slopes" in own:
+        blocks["slopes"] = sparse.hstack([clients * column[:, None] for column in x.T])
+
+    def loss(pairs: list[tuple[np.ndarray, np.ndarray]], **priors: float) -> float:
+        design = sparse.hstack([blocks[name] / prior**0.5 for name, prior in priors.items()], "csr")
+        losses = []
+        for train, test in pairs:
+            model = LogisticRegression(max_iter=300) if split.binary else Ridge(tol=1e-5)
+            model.fit(design[train], split.y[train])
+            answer = model.predict_proba if split.binary else model.predict
+            losses.append(split.loss(test, answer(design[test])))
+        return float(np.mean(losses))
+
+    start = {name: 300 if name == "slopes" else 3 for name in (*own[::-1], "shared")}
+    best = tuned(lambda **s: loss(split.folds(), **s), start, dict.fromkeys(start, SHRINKAGE))
+    return loss([(split.train, split.test)], **best)
+
+
+def boosting(split: Split) -> float:
+    """The number of trees is the one with the least cross-validated loss."""
+    frame, words = split.frame.copy(), split.words()
+    frame[words] = OrdinalEncoder(max_categories=250).fit_transform(frame[words])
+    x, kind = frame.to_numpy(float), HistGradientBoostingRegressor
+    kind = HistGradientBoostingClassifier if split.binary else kind
+    fixed = {"categorical_features": frame.columns.isin(words), "learning_rate": 0.05}
+
+    @cache
+    def curve(**settings: int) -> np.ndarray:
+        losses = []
+        for train, test in split.folds():
+            model = kind(max_iter=MAX_TREES, early_stopping=True, n_iter_no_change=30, **fixed)
+            model.set_params(**settings).fit(
+                x[train], split.y[train], X_val=x[test], y_val=split.y[test]
+            )
+            scores = -model.validation_score_
+            losses.append(np.pad(scores, (0, MAX_TREES + 1 - len(scores)), "edge"))
+        return np.mean(losses, 0)
+
+    best = tuned(lambda **s: curve(**s).min(), {k: v[0] for k, v in BOOSTING.items()}, BOOSTING)
+    model = kind(
+        max_iter=max(1, int(curve(**best).argmin())), early_stopping=False, **fixed, **best
+    )
+    model.fit(x[split.train], split.y[split.train])
+    answer = model.predict_proba if split.binary else model.predict
+    return split.loss(split.test, answer(x[split.test]))
+
+
+def references(split: Split) -> dict[str, float]:
+    return {
+        "linear": linear(split, ()),
+        "intercepts": linear(split, ("intercepts",)),
+        "hierarchical": linear(split, ("intercepts", "slopes")),
+        "boosting": boosting(split),
+    }
+
+
+def cox(split: Split) -> dict[str, float]:
+    """Concordance, without the client and with it. `y` has columns of time and event."""
+    x, clients = split.standardised(), pd.get_dummies(split.frame.iloc[:, 0]).to_numpy(float)
+
+    def concordance(
+        pairs: list[tuple[np.ndarray, np.ndarray]], x: np.ndarray, ridge: float
+    ) -> float:
+        found = []
+        for train, test in pairs:
+            frame = pd.DataFrame(x[:, x[train].std(0) > 0]).rename(columns=str)
+            frame[["time", "event"]] = split.y
+            model = CoxPHFitter(penalizer=ridge).fit(frame.iloc[train], "time", "event")
+            risks = model.predict_log_partial_hazard(frame.iloc[test])
+            found.append(concordance_index(split.y[test, 0], -risks, split.y[test, 1]))
+        return float(np.mean(found))
+
+    def tested(x: np.ndarray) -> float:
+        ridge = max((0.001, 0.01, 0.1, 1), key=lambda r: concordance(split.folds(), x, r))
+        return concordance([(split.train, split.test)], x, ridge)
+
+    return {"Cox": tested(x), "Cox with clients": tested(np.hstack([x, clients]))}
