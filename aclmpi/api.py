@@ -16,6 +16,8 @@ from aclmpi.tasks.predictions import Predictions
 if TYPE_CHECKING:
     import torch
 
+    from aclmpi.app.serving import Models
+
 PathLike = str | os.PathLike[str]
 
 
@@ -45,26 +47,38 @@ def predict(
     method: str | None = None,
     *,
     at: Sequence[float] = (),
+    trust_code: bool | None = None,
 ) -> Predictions:
-    """As `aclmpi predict`, for the examples in the file `data`. `at` has times, for survival."""
+    """As `aclmpi predict`, for the examples in the file `data`. `at` has times, for survival.
+
+    `trust_code` is True for `--trust-code` and False for `--no-code`, here and below.
+    """
     from aclmpi.app import predict as prediction
-    from aclmpi.storage.stored import StoredRun
 
-    return prediction.predict(StoredRun(run), Path(data), client, method, at)
+    return prediction.predict(_models(run, trust_code), Path(data), client, method, at)
 
 
-def join(run: PathLike, data: PathLike, client: str) -> dict[str, Any]:
+def join(
+    run: PathLike, data: PathLike, client: str, *, trust_code: bool | None = None
+) -> dict[str, Any]:
     """As `aclmpi join`. The result's "models" has the client's model under each method."""
     from aclmpi.app import join as joining
-    from aclmpi.storage.stored import StoredRun
 
-    return joining.join(StoredRun(run), Path(data), client)
+    return joining.join(_models(run, trust_code), Path(data), client)
 
 
-def load_model(run: PathLike, client: str, method: str | None = None) -> "torch.nn.Module":
+def load_model(
+    run: PathLike, client: str, method: str | None = None, *, trust_code: bool | None = None
+) -> "torch.nn.Module":
     """The client's model in evaluation mode. It takes standardised inputs, and gives logits with
     its prior, or one column with the predicted number or the risk."""
     from aclmpi.app import predict as prediction
+
+    return prediction.client_model(_models(run, trust_code), client, method)
+
+
+def _models(run: PathLike, trust: bool | None) -> "Models":
+    from aclmpi.app.serving import Models
     from aclmpi.storage.stored import StoredRun
 
-    return prediction.client_model(StoredRun(run), client, method)
+    return Models(StoredRun(run), trust)

@@ -8,12 +8,31 @@ class RunError(Exception):
     """The job cannot go on, for a reason that the message explains."""
 
     exit_code = 1
+    # Whether this rank is the one to print it. None leaves that to rank 0.
+    told_here: bool | None = None
+
+    def withheld(self) -> "RunError":
+        """As other ranks may hear of it."""
+        return self
 
 
 class InputError(RunError):
     """A mistake in the config or the data. The message names the cause and the fix."""
 
     exit_code = 2
+
+
+class CellError(InputError):
+    """Its message has a `quote` from a client's data, which stays on the rank that read it."""
+
+    def __init__(self, message: str, quote: str = "") -> None:
+        super().__init__(message)
+        self.quote = quote
+
+    def withheld(self) -> RunError:
+        other = InputError(str(self).replace(self.quote, "'…'"))
+        other.told_here = False
+        return other
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -1,37 +1,40 @@
-"""Text files, in the encodings that editors and spreadsheets save."""
+"""Text on its way in from a file, and out to a terminal."""
 
-import codecs
+import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
+
+from charset_normalizer import CharsetMatch, from_bytes
 
 from aclmpi.errors import InputError
 
-MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+UNICODE = ("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32")
+# Excel's, for Western languages, Chinese, Japanese and Cyrillic. More would be misread more often.
+ENCODINGS = (*UNICODE, "cp1252", "gb18030", "cp932", "cp1251")
 
 
-def decode(data: bytes, path: Path) -> str:
-    """UTF-8, UTF-16 or UTF-32 with or without a mark, or else Windows-1252."""
-    encodings = [name for mark, name in MARKS if data.startswith(mark)][:1]
-    head = data[:200]
-    if not encodings and head.count(0) > len(head) // 4:
-        encodings = ["utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"]
-    for encoding in encodings or ["utf-8", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError as error:
-            # Valid multi-byte sequences before the bad byte mean damaged UTF-8, not Windows-1252.
-            if encoding == "utf-8" and not data[: error.start].isascii():
-                line = data.count(b"\n", 0, error.start) + 1
-                raise InputError(
-                    f"{path}, line {line}: the file mixes UTF-8 with another encoding. "
-                    "Save it again as UTF-8."
-                ) from None
-            continue
-        if "\0" not in text:
-            return text.rstrip("\x1a")
-    raise InputError(f"{path} is not a text file in a known encoding. Save it again as UTF-8.")
+class Decoded(NamedTuple):
+    text: str
+    encoding: str
+
+
+def decode(data: bytes, path: Path, encodings: Sequence[str] = ENCODINGS) -> Decoded:
+    def rank(match: CharsetMatch) -> tuple[bool, float, int]:
+        """The library's own order goes by how much a text is like prose, which no table is."""
+        first = min(map(encodings.index, match.could_be_from_charset))
+        return first > 0 or "\0" in str(match), match.chaos, first
+
+    matches = from_bytes(
+        data, 1, 2**16, threshold=1, cp_isolation=list(encodings), preemptive_behaviour=False
+    )
+    best = min(matches, key=rank, default=None)
+    if best is None or "\0" in str(best):
+        raise InputError(f"{path} is not a text file in a known encoding. Save it again as UTF-8.")
+    return Decoded(str(best).rstrip("\x1a"), encodings[rank(best)[2]])
+
+
+def printable(text: str) -> str:
+    """Names come from data files, and must not steer the terminal."""
+    controls = "[\0-\b\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+    return re.sub(controls, lambda found: repr(found[0])[1:-1], text)

@@ -16,6 +16,7 @@ from aclmpi.app import run as flow
 from aclmpi.app.console import Console
 from aclmpi.config import load_config
 from aclmpi.distributed.launch import launcher
+from aclmpi.distributed.signals import StopRequests
 from aclmpi.distributed.world import World
 from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.classification import Classification
@@ -43,7 +44,9 @@ def run_on(count: int, threads: int, config: str, *overrides: str) -> dict[str, 
     with tempfile.TemporaryDirectory() as scratch, world.first(count) as ranks:
         if ranks:
             loaded = load_config(CONFIGS / f"{config}.yaml", overrides)
-            results = flow.run(loaded, Path(scratch, "run"), False, ranks, Console(False), [])
+            results = flow.run(
+                loaded, Path(scratch, "run"), False, ranks, Console(False), StopRequests()
+            )
     return world.broadcast(results)
 
 

@@ -2,7 +2,7 @@
 #
 #   ACLMPI    the command (default: the checkout's .venv, else aclmpi on PATH)
 #   LAUNCHER  srun (default) or mpirun
-#   SRUN_MPI  srun's --mpi (default: pmix for Open MPI, else pmi2)
+#   SRUN_MPI  srun's --mpi (default: pmix for Open MPI, the site's for Cray and Intel, else pmi2)
 
 if [[ -z ${ACLMPI:-} ]]; then
   if [[ -x .venv/bin/aclmpi ]]; then PATH=$PWD/.venv/bin:$PATH; fi
@@ -17,9 +17,14 @@ launcher_command() {
   else
     local library
     library=$("$(dirname "$ACLMPI")/python" -c 'import mpi4py; mpi4py.rc.initialize = False
-from mpi4py import MPI; print(MPI.get_vendor()[0])')
-    [[ $library == "Open MPI" ]] && library=pmix || library=pmi2
-    launcher=(srun --mpi="${SRUN_MPI:-$library}" --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}")
+from mpi4py import MPI; print(MPI.Get_library_version()[:200])' | tr -d '\0')
+    case ${library,,} in
+      *"open mpi"*) library=pmix ;;
+      *cray* | *"intel(r) mpi"*) library="" ;;
+      *) library=pmi2 ;;
+    esac
+    library=${SRUN_MPI:-$library}
+    launcher=(srun ${library:+--mpi="$library"} --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}")
   fi
   export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1}
 }
@@ -46,8 +51,10 @@ requeueing() {
   child=$!
   while wait "$child"; code=$?; kill -0 "$child" 2>/dev/null; do :; done
   if [[ $warned && $code != 0 && $code != 2 ]]; then
-    echo "Requeueing job $SLURM_JOB_ID, to go on from its checkpoint."
-    scontrol requeue "$SLURM_JOB_ID"
+    # The last task of an array has the array's own number, which would requeue them all.
+    local job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+    echo "Requeueing job ${job:=$SLURM_JOB_ID}, to go on from its checkpoint."
+    scontrol requeue "$job"
   fi
   return "$code"
 }

@@ -1,10 +1,12 @@
 """Models as users would write them, and some that misbehave."""
 
 import os
+import random
 import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -94,3 +96,87 @@ def convolution_only(shape, classes):
     return nn.Sequential(
         nn.Unflatten(1, (shape[0], 1)), nn.Conv1d(shape[0], classes, 1), nn.Flatten()
     )
+
+
+def ending_in(last):
+    return lambda shape, classes: nn.Sequential(plain(shape, classes), last)
+
+
+softmax, sigmoid = ending_in(nn.Softmax(1)), ending_in(nn.Sigmoid())
+log_softmax, logits = ending_in(nn.LogSoftmax(1)), ending_in(nn.Identity())
+
+
+def frozen_statistics(shape, classes):
+    first, second = nn.BatchNorm1d(shape[0]).requires_grad_(False), nn.BatchNorm1d(shape[0]).eval()
+    for layer in (first, second):
+        layer.running_mean.fill_(0.3)
+    return nn.Sequential(first, second, nn.BatchNorm1d(shape[0]), nn.Linear(shape[0], classes))
+
+
+class Projected(nn.Linear):
+    """Has random constants that `state_dict` leaves out."""
+
+    def __init__(self, shape, classes):
+        super().__init__(16, classes)
+        unseeded = np.random.default_rng()
+        self.shift = torch.tensor(unseeded.normal(size=16), dtype=torch.float32)
+        projection = torch.tensor(unseeded.normal(size=(shape[0], 16)) / 3, dtype=torch.float32)
+        self.register_buffer("projection", projection, persistent=False)
+        self.order, self.scale = random.sample(range(16), 16), 1 + np.random.rand()
+
+    def forward(self, x):
+        return super().forward(
+            (x @ self.projection + self.shift).tanh()[:, self.order] * self.scale
+        )
+
+
+class Forgetful(nn.Linear):
+    """Counts its training passes in a plain number, and answers by that."""
+
+    def __init__(self, shape, classes):
+        super().__init__(shape[0], classes)
+        self.passes = 0
+
+    def forward(self, x):
+        self.passes += self.training
+        return super().forward(x) * (1 + self.passes / 10)
+
+
+class Noisy(nn.Linear):
+    def __init__(self, shape, classes):
+        super().__init__(shape[0], classes)
+
+    def forward(self, x):
+        return super().forward(nn.functional.dropout(x, 0.5))
+
+
+class Tied(nn.Module):
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.one, self.another = nn.Linear(shape[0], shape[0]), nn.Linear(shape[0], shape[0])
+        self.another.weight, self.head = self.one.weight, nn.Linear(shape[0], classes)
+
+    def forward(self, x):
+        return self.head(self.another(self.one(x).tanh()).tanh())
+
+
+class Binned(nn.Module):
+    def __init__(self, shape, classes, sparse=True):
+        super().__init__()
+        self.table = nn.Embedding(7 * shape[0], classes, sparse=sparse)
+
+    def forward(self, x):
+        return self.table(x.round().clamp(-3, 3).long() + 3 + 7 * torch.arange(x.shape[1])).sum(1)
+
+
+def densely_binned(shape, classes):
+    return Binned(shape, classes, sparse=False)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.cell = nn.GRU(1, classes, batch_first=True)
+
+    def forward(self, x):
+        return self.cell(x[..., None])[0].sum(1)

@@ -41,3 +41,12 @@ def save(rows, header=HEADER, path="t.csv"):
 
 def loaded(**data):
     return load_federation(load_config({"data": DATA | data}).data, 0, World())
+
+
+def same_as_clean(found, rows=None):
+    save(rows or patients(), path="clean.csv")
+    clean = loaded(path="clean.csv")
+    assert [name.casefold() for name in found.names] == ["nord", "süd", "west"]
+    for part in ("train", "test"):
+        for ours, theirs in zip(getattr(found, part), getattr(clean, part), strict=True):
+            np.testing.assert_array_equal(ours, theirs)

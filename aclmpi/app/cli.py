@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from aclmpi.app.commands import IN_ONE_PROCESS, ON_ALL_RANKS, relaunch
-from aclmpi.app.console import Console, printable
+from aclmpi.app.console import Console
 from aclmpi.distributed.guard import guard
 from aclmpi.distributed.launch import launcher
 from aclmpi.distributed.signals import stop_requests
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, RunError
+from aclmpi.memory import exhaustion_explained
+from aclmpi.text import printable
 from aclmpi.version import VERSION
 
 
@@ -101,6 +103,9 @@ def build_parser() -> Parser:
         sub.add_argument("run", type=Path, metavar="RUN", help="a run folder")
         sub.add_argument("input", type=Path, metavar="INPUT", help=f"{text}, in the run's format")
         sub.add_argument("--client", required=sub is join, metavar="NAME")
+        code = partial(sub.add_mutually_exclusive_group().add_argument, dest="trust", default=None)
+        code("--trust-code", action="store_true", help="import whatever code the run names")
+        code("--no-code", action="store_false", help="refuse a run that names code")
     predict.add_argument("--method", metavar="M", help="default: auto, if the run has it")
     predict.add_argument("--at", type=_times, default=[], help="survival times, such as 30,365")
     predict.add_argument("--out", type=Path, metavar="FILE", help="default: standard output")
@@ -134,7 +139,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = parse(argv)
         if args.command in IN_ONE_PROCESS:
             if speaks:
-                IN_ONE_PROCESS[args.command](args, Console(True))
+                with exhaustion_explained():
+                    IN_ONE_PROCESS[args.command](args, Console(True))
             return 0
         if args.command == "scale" and args.ranks[-1] > 1 and launcher() is None:
             relaunch(args, list(sys.argv[1:] if argv is None else argv))
@@ -146,7 +152,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             with guard(world):
                 ON_ALL_RANKS[args.command](args, world, Console(speaks))
     except RunError as error:
-        if speaks:
+        if speaks if error.told_here is None else error.told_here:
             print(f"aclmpi: {printable(str(error))}", file=sys.stderr, flush=True)
         return error.exit_code
     except BrokenPipeError:  # as in `aclmpi predict ... | head`

@@ -6,11 +6,12 @@ from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
-from aclmpi.app.console import Console, printable
+from aclmpi.app.console import Console
 from aclmpi.config import load_config
 from aclmpi.distributed.launch import find_mpirun
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, RunError, listing
+from aclmpi.text import printable
 
 
 def run(args: Namespace, world: World, console: Console) -> None:
@@ -123,15 +124,18 @@ def doctor(args: Namespace, world: World, console: Console) -> None:
 
 def predict(args: Namespace, console: Console) -> None:
     from aclmpi.app import predict as prediction
+    from aclmpi.app.serving import Models
     from aclmpi.methods.registry import answering
-    from aclmpi.storage.spreadsheet import write_csv, write_rows
+    from aclmpi.storage.spreadsheet import print_rows, write_csv
     from aclmpi.storage.stored import StoredRun
     from aclmpi.tasks.predictions import as_table
 
-    if args.out and args.out.exists() and not (args.out.is_file() and args.out.stat().st_size == 0):
+    if args.out and args.out.is_file() and args.out.stat().st_size:
         raise InputError(f"{args.out} exists. Remove it, or choose another --out.")
     run = StoredRun(args.run)
-    found = prediction.predict(run, args.input, args.client, args.method, args.at)
+    found = prediction.predict(
+        Models(run, args.trust), args.input, args.client, args.method, args.at
+    )
     for note in found.notes:
         print(printable(note), file=sys.stderr)
     if args.out:
@@ -140,15 +144,16 @@ def predict(args: Namespace, console: Console) -> None:
             f"Saved {len(found.ids):,} predictions of {answering(run, args.method)} in {args.out}"
         )
     else:
-        write_rows(sys.stdout, *as_table(found))
+        print_rows(*as_table(found))
 
 
 def join(args: Namespace, console: Console) -> None:
     from aclmpi.app.join import join
+    from aclmpi.app.serving import Models
     from aclmpi.storage.stored import StoredRun
 
     run = StoredRun(args.run)
-    placed = join(run, args.input, args.client)
+    placed = join(Models(run, args.trust), args.input, args.client)
     for note in placed["notes"]:
         console.say(note)
     for method, number in placed["models"].items():

@@ -11,12 +11,9 @@ import rich.console
 from rich import box, progress
 from rich.table import Table
 
+from aclmpi.text import printable
+
 LOG_SECONDS = 30.0
-
-
-def printable(text: str) -> str:
-    """Names come from data files, and must not steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def _watched() -> bool:

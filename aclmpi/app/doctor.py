@@ -15,7 +15,7 @@ from aclmpi.distributed.devices import claim_device, has_fast_bf16, usable_cores
 from aclmpi.distributed.launch import find_mpirun, launcher
 from aclmpi.distributed.reducer import connect
 from aclmpi.distributed.world import World
-from aclmpi.errors import listing
+from aclmpi.errors import InputError, listing
 from aclmpi.planning.solvers import MOSEK_FIX, mosek_problem, solve
 from aclmpi.version import VERSION
 
@@ -39,8 +39,11 @@ def examine(world: World) -> list[Finding]:
     ]
     found.append(world.on_root(lambda: _launcher(world, library)))
     found += _hosts(world)
-    with claim_device(world, "auto") as device:
-        found += [_threads(world), *_gpus(world, device)]
+    try:
+        with claim_device(world, "auto") as device:
+            found += [_threads(world), *_gpus(world, device)]
+    except InputError as error:
+        found.append(Finding("problem", "GPUs", *str(error).split(". ", 1)))
     return found + world.on_root(lambda: list(_solvers()))
 
 
@@ -147,10 +150,18 @@ def _gpus(world: World, device: torch.device) -> Iterator[Finding]:
                 "problem",
                 "GPUs",
                 "this host has one, and PyTorch cannot use it",
-                "Ask the scheduler for it, or install a PyTorch build that suits the driver.",
+                f"Ask the scheduler for it. This PyTorch needs a driver for CUDA "
+                f"{torch.version.cuda}; an older one needs another build (see pytorch.org).",
             )
         else:
             yield Finding("ok", "GPUs", "none, so training runs on the CPU")
+    elif world.size > 1 and os.environ.get("SLURM_GPUS_PER_TASK") and reducer.route == "nccl":
+        yield Finding(
+            "problem",
+            "GPUs",
+            "--gpus-per-task hides the neighbours' GPUs from NCCL",
+            "Ask for GPUs by node, as jobs/gpu.sbatch does.",
+        )
     elif None in gpus or len(set(gpus)) < len(gpus):
         yield Finding(
             "problem",

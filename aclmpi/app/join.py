@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 from torch import Tensor, nn
 
-from aclmpi.app.predict import Models
-from aclmpi.data import read_new
+from aclmpi.app.fitness import judged
+from aclmpi.app.serving import Models
 from aclmpi.data.names import value_key
 from aclmpi.errors import InputError, listing
 from aclmpi.methods.partial import newcomers
@@ -19,16 +18,15 @@ from aclmpi.models.table import Blend
 from aclmpi.planning import divergences
 from aclmpi.planning.features import describe, pretrained_network
 from aclmpi.planning.summaries import FourierMap, Summaries, sum_by, summarise
-from aclmpi.storage.files import writing
-from aclmpi.storage.stored import StoredRun
+from aclmpi.storage.files import locked, writing
 
 # A client's own weights are fitted to so many of its examples at most.
 MAX_FITTED = 5000
 
 
-def join(run: StoredRun, path: Path, client: str) -> dict[str, Any]:
+def join(models: Models, path: Path, client: str) -> dict[str, Any]:
     """Adds one file under joined/, and changes no other."""
-    models, client = Models(run), client.strip()
+    run, client = models.run, client.strip()
     methods = [method for method in joinable() if method in run.methods]
     if not methods:
         raise InputError(
@@ -43,9 +41,14 @@ def join(run: StoredRun, path: Path, client: str) -> dict[str, Any]:
     placed = record["models"].items()
     record["weights"] = {m: newcomer.weights(m, n) for m, n in placed if run.pools_in_part(m)}
     record["margins"] = {m: newcomer.margin(m, n) for m, n in placed if models.task.bins}
+    record["scores"], record["fits"] = {}, {}
+    for method, number in placed:
+        fit = judged(models, method, number, *newcomer.under(method, number))
+        record["scores"][method], record["fits"][method] = fit.score, not fit.warning
+        newcomer.notes += [fit.warning] if fit.warning else []
     with writing(run.path / "joined"):
         (run.path / "joined").mkdir(exist_ok=True)
-        with FileLock(run.path / "joined" / ".lock"):
+        with locked(run.path / "joined" / ".lock"):
             _check_name(Models(run), client)
             run.write(run.joined_name(client), record)
     return record | {"notes": newcomer.notes}
@@ -64,7 +67,7 @@ def _check_name(models: Models, client: str) -> None:
 class _Newcomer:
     def __init__(self, models: Models, path: Path, client: str) -> None:
         self.models, self.run = models, models.run
-        data = read_new(path, self.run.config.data, models.encoding, labelled=True)
+        data = models.read(path, labelled=True)
         assert data.y is not None
         self.x, self.y, self.notes = data.x, data.y, list(data.notes)
         if data.clients is not None and len(names := set(map(value_key, data.clients))) > 1:
@@ -106,15 +109,18 @@ class _Newcomer:
     def _outputs(self, model: nn.Module, rows: Tensor) -> Tensor:
         return self.models.outputs(model, self.x, rows, torch.zeros_like(self.rows))
 
-    def _loss(self, method: str, number: int) -> float:
-        """A model that pools in part is given the client's own intercept first."""
+    def under(self, method: str, number: int) -> tuple[Tensor, Tensor]:
+        """A model's outputs and the targets. One that pools in part has the client's intercept."""
         task = self.models.task
         if not self.run.pools_in_part(method):
             outputs = self._outputs(self.models.model(method, number), self.rows)
             prior = task.offsets(self.counts) * self.run.plans[method]["label_prior"]
-            return float(task.losses(outputs + torch.from_numpy(prior), self.targets).mean())
+            return outputs + torch.from_numpy(prior), self.targets
         outputs = self._outputs(newcomers.blank(self.run.model(method, number)), self.rows)
-        return newcomers.shifted_loss(outputs, self.targets, task)
+        return newcomers.shifted(outputs, self.targets, task), self.targets
+
+    def _loss(self, method: str, number: int) -> float:
+        return float(self.models.task.losses(*self.under(method, number)).mean())
 
     def distances(self, method: str) -> np.ndarray:
         """The divergence to each group, taken as one client; or how much worse its model is."""

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from aclmpi.app.console import Console
@@ -22,14 +23,16 @@ from aclmpi.engine.data import ClientData
 from aclmpi.engine.warm_up import warm_up
 from aclmpi.engine.workload import Workload
 from aclmpi.errors import InputError
-from aclmpi.methods.checks import check_limits, check_methods
+from aclmpi.methods.checks import check_limits, check_methods, unread_settings
 from aclmpi.methods.jobs import make_workload
 from aclmpi.methods.registry import METHODS
 from aclmpi.models import assignment, build_model, is_built_in
-from aclmpi.models.state import parameter_count
+from aclmpi.models.footprint import check_fits
+from aclmpi.models.state import constants_of, load_constants, load_state, parameter_count, state_of
 from aclmpi.planning.plan import Plan
 from aclmpi.planning.solvers import choose_solver
 from aclmpi.planning.statistics import ClientStatistics
+from aclmpi.plugins import MAIN, Code, main_script
 from aclmpi.tasks.task import task_of
 
 
@@ -40,13 +43,16 @@ class Setup(NamedTuple):
     data: ClientData
     architectures: Architectures
     everyone: Team
+    code: Code
 
     def record(self) -> dict[str, Any]:
         assigned = self.architectures.of_client.tolist()
-        return self.data.federation.record() | {"architectures": assigned}
+        script = main_script() if _from_main(self.config) else None
+        more = {"architectures": assigned, "script": script and str(script)}
+        return self.data.federation.record() | more
 
     def statistics(self, say: Callable[[str], None]) -> ClientStatistics:
-        config, data, architectures, everyone = self
+        config, data, architectures, everyone, _ = self
         return ClientStatistics(
             config,
             data.federation,
@@ -65,10 +71,21 @@ class Setup(NamedTuple):
 
 @contextmanager
 def prepared(
-    config: Config, world: World, console: Console, threads: int | None = None
+    config: Config,
+    world: World,
+    console: Console,
+    threads: int | None = None,
+    code: Code | None = None,
 ) -> Iterator[Setup]:
     """Collective."""
     check_methods(config)
+    code, notes = code or Code(), unread_settings(config)
+    if _from_main(config) and not main_script():
+        notes.append(
+            "The model is defined in a notebook, or in a script without an if __name__ == "
+            "'__main__', so only a program that defines it too can use this run. To use it "
+            "anywhere, move the model to a module."
+        )
     if config.data.source in PUBLIC_SOURCES:
         check_limits(config, config.data.clients)
     if config.plan.solver == "mosek":
@@ -76,6 +93,7 @@ def prepared(
     with claim_device(world, config.train.device, threads) as device:
         fixed = config.train.placement == "fixed"
         federation = load_federation(config.data, config.seed, world, fixed)
+        federation.notes += notes
         check_limits(config, *federation.label_counts.shape)
         encoding, task = federation.encoding, task_of(federation.encoding)
         config = suited(config, encoding.input_shape, federation.label_counts, task.name)
@@ -86,7 +104,7 @@ def prepared(
                 lambda: read_new(path, config.data, encoding, False).x
             )
         configs = assignment.architectures(config)
-        models = [_model(each, config, encoding, task.width, world).to(device) for each in configs]
+        models = [_model(each, config, encoding, world, device, code) for each in configs]
         of_client = assignment.assign(config, federation.names)
         sizes = [f"{c.name}: {parameter_count(m):,}" for c, m in zip(configs, models, strict=True)]
         console.say(
@@ -108,24 +126,45 @@ def prepared(
             configs, models, of_client, device, config.seed, bf16, config.train.stack
         )
         reducer = connect(world, device)
-        try:
-            yield Setup(config, data, architectures, Team.of(reducer))
-        finally:
-            reducer.close()
+        yield Setup(config, data, architectures, Team.of(reducer), code)
+        reducer.close()
+
+
+def _from_main(config: Config) -> bool:
+    return any(each.name.startswith(f"{MAIN}:") for each in assignment.architectures(config))
 
 
 def _model(
-    architecture: ModelConfig, config: Config, encoding: Encoding, width: int, world: World
+    architecture: ModelConfig,
+    config: Config,
+    encoding: Encoding,
+    world: World,
+    device: torch.device,
+    code: Code,
 ) -> nn.Module:
-    shape = encoding.input_shape
+    shape, task = encoding.input_shape, task_of(encoding)
+    methods = [METHODS[name] for name in config.methods]
+    batch = max(config.fed.batch if method.rounds else config.train.batch for method in methods)
     with world.agreement():
-        model = build_model(architecture, shape, width, config.seed, world.is_root, encoding.text)
+        model = build_model(
+            architecture,
+            shape,
+            task.width,
+            config.seed,
+            world.is_root,
+            encoding.text,
+            task.name,
+            code,
+        )
         try:
-            for check in filter(None, (METHODS[name].check_model for name in config.methods)):
+            for check in filter(None, (method.check_model for method in methods)):
                 check(model, architecture, shape)
         except InputError as error:
             raise InputError(f"{architecture.name}: {error}") from None
+        check_fits(model.to(device), architecture, shape, -(-batch // world.size))
     if not is_built_in(architecture):
         # Only rank 0 read the pretrained weights, and a user's function may use any randomness.
-        model.load_state_dict(world.broadcast(model.state_dict()))
+        state, constants = world.broadcast((state_of(model), constants_of(model)))
+        load_state(model, state)
+        load_constants(model, constants)
     return model

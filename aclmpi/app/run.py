@@ -11,7 +11,9 @@ from aclmpi.app import summary
 from aclmpi.app.console import Console
 from aclmpi.app.outcomes import Outcomes, gathered_tests, store_test_rows
 from aclmpi.app.preparation import Setup, prepared
+from aclmpi.app.reloading import check_served, keep_constants
 from aclmpi.config import Config
+from aclmpi.distributed.signals import StopRequests
 from aclmpi.distributed.world import World
 from aclmpi.engine.jobs import Job
 from aclmpi.engine.progress import PHASES, Progress
@@ -21,19 +23,26 @@ from aclmpi.methods.jobs import make_plans
 from aclmpi.methods.partial.blending import blended
 from aclmpi.methods.partial.members import members_name
 from aclmpi.planning.plan import Plan, load_plans, save_plans
+from aclmpi.plugins import Code
 from aclmpi.storage.folder import RunFolder, claimed, settled
 
 Results = dict[str, Any]
 
 
 def run(
-    config: Config, out: Path, resume: bool, world: World, console: Console, stop: list[int]
+    config: Config,
+    out: Path,
+    resume: bool,
+    world: World,
+    console: Console,
+    stop: StopRequests,
+    code: Code | None = None,
 ) -> Results:
     began = time.perf_counter()
     with ExitStack() as stack:
         folder = stack.enter_context(claimed(out, resume, world))
         config = world.on_root(partial(settled, config, folder))
-        setup = stack.enter_context(prepared(config, world, console))
+        setup = stack.enter_context(prepared(config, world, console, code=code))
         loaded, federation = time.perf_counter(), setup.data.federation
         world.on_root(partial(folder.check_same, "run", setup.config, setup.record()))
         if world.on_root(partial(folder.has, "results.json")):
@@ -43,6 +52,7 @@ def run(
         plans = stored_plans("run", setup, folder, console)
         seconds = {"load": loaded - began, "plan": time.perf_counter() - loaded}
 
+        keep_constants(setup, folder)
         workload, recorder = setup.workload(plans), None
         jobs, tests = list(workload.jobs.values()), gathered_tests(federation, world)
         with console.progress({job.name: _label(job) for job in jobs}) as advance:
@@ -60,6 +70,10 @@ def run(
         def finish() -> Results:
             assert recorder
             methods, lead = outcomes.store(list(plans))
+            so_far = {"task": setup.data.task.name, "clients": federation.names, "methods": methods}
+            for note in check_served(setup, folder, so_far):
+                federation.notes.append(note)
+                console.say(note)
             teams = dict.fromkeys(workload.jobs, 1)
             for assignment in schedule.assignments:
                 teams[assignment.job] = max(teams[assignment.job], len(assignment.ranks))

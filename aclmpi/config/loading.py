@@ -1,6 +1,9 @@
 """From a YAML file or a mapping, and KEY=VALUE overrides, to a validated config."""
 
+import itertools
 import os
+import re
+import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +16,9 @@ from aclmpi.errors import InputError, suggest
 from aclmpi.text import decode
 
 MAX_BYTES = 2**20
+# With every alias written out.
+MAX_VALUES, MAX_DEPTH = 100_000, 20
+NESTED = ("split", "shift", "aclc", "alignment")
 SHORT_FORMS = {"data": "source", "model": "name", "split": "kind", "shift": "kind"}
 
 
@@ -21,9 +27,10 @@ def load_config(
 ) -> Config:
     """Paths in a file are relative to that file; other paths, to the working directory."""
     if isinstance(source, Mapping):
-        origin, tree = "the config", _normalised(source, "the config")
+        origin, tree, text = "the config", _normalised(source, "the config"), ""
     else:
-        origin, tree = str(source), _read(Path(source))
+        origin, text = str(source), _text(Path(source))
+        tree = _tree(text, origin)
         _anchor_paths(tree, Path(source).parent)
     for override in overrides:
         _override(tree, override)
@@ -31,7 +38,7 @@ def load_config(
     try:
         return Config.model_validate(_without_blanks(tree))
     except ValidationError as error:
-        raise InputError(f"{origin}: {_explain(error)}") from None
+        raise InputError(f"{origin}: {_explain(error)}{_tabs(text)}") from None
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> list[str]:
@@ -48,6 +55,10 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = ""
 
 def read_yaml(path: Path) -> Any:
     """Scalars stay text."""
+    return _parse(_text(path), str(path))
+
+
+def _text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -55,16 +66,20 @@ def read_yaml(path: Path) -> Any:
         raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is over 1 MiB, so it is no config. Give a YAML file.")
-    return _parse(decode(data, path), str(path))
+    return decode(data, path).text
 
 
-def _read(path: Path) -> dict[str, Any]:
-    tree = read_yaml(path)
+def _tree(text: str, path: str) -> dict[str, Any]:
+    tree = _parse(text, path)
     if not isinstance(tree, dict):
         raise InputError(f"{path} holds no keys. The smallest config is 'data: digits'.")
     if "experiments" in tree:
         raise InputError(f"{path} is a study, not a config. Start it with 'aclmpi study'.")
-    return _normalised(tree, str(path))
+    return _normalised(tree, path)
+
+
+class _TooLarge(yaml.MarkedYAMLError):
+    pass
 
 
 class _Loader(yaml.SafeLoader):
@@ -75,9 +90,36 @@ class _Loader(yaml.SafeLoader):
         for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.values, self.depth = 0, 0
+        self.extents: dict[int, tuple[int, int]] = {}  # of each node: its values, and its depth
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Counts while it reads, since a few lines of aliases can stand for billions of values."""
+        before, mark = self.values, self.peek_event().start_mark
+        self.depth += 1
+        alias = self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index) if self.depth <= MAX_DEPTH else None
+        self.depth -= 1
+        if node and not alias:
+            inner = [] if isinstance(node, yaml.ScalarNode) else node.value
+            inner = itertools.chain(*inner) if isinstance(node, yaml.MappingNode) else inner
+            depth = max((self.extents[id(each)][1] for each in inner), default=0)
+            self.extents[id(node)] = self.values - before + 1, depth + 1
+        values, depth = self.extents.get(id(node), (0, MAX_DEPTH + 1))
+        self.values = before + values
+        if self.depth + depth > MAX_DEPTH or self.values > MAX_VALUES:
+            raise _TooLarge(
+                problem=f"it passes the limit of {MAX_VALUES:,} values, nested {MAX_DEPTH} deep, "
+                "with its aliases written out. Shorten it",
+                problem_mark=mark,
+            )
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         lines: dict[str, int] = {}
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             name = _key(key.value)
             if name in lines:
                 problem = f"the key '{name}' repeats that of line {lines[name]}; keep one"
@@ -87,14 +129,19 @@ class _Loader(yaml.SafeLoader):
 
 
 def _parse(text: str, origin: str) -> Any:
-    text = text.replace("\N{NO-BREAK SPACE}", " ").expandtabs(4)
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text.replace("\N{NO-BREAK SPACE}", " ").expandtabs(4), _Loader)
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{where}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError) as error:
+        kind = "" if isinstance(error, _TooLarge) else "not valid YAML: "
+        raise InputError(f"{origin}{where}: {kind}{error.problem}.{_tabs(text)}") from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # as of !!int x
         raise InputError(f"{origin}: not valid YAML: {str(error).splitlines()[0]}.") from None
+
+
+def _tabs(text: str) -> str:
+    lines = [n for n, line in enumerate(text.splitlines(), 1) if re.match(" *\t", line)]
+    return f" Line {lines[0]} is indented with a tab; use spaces throughout." if lines else ""
 
 
 def _key(name: object) -> str:
@@ -107,6 +154,14 @@ def _normalised(tree: Mapping[Any, Any], origin: str, depth: int = 0) -> dict[st
     plain = {}
     for name, value in tree.items():
         key = _key(name)
+        if "." in key and key.partition(".")[0] in (*Config.model_fields, *NESTED):
+            section, _, rest = key.partition(".")
+            raise InputError(
+                f"{origin}: the key '{key}' has a dot, as only KEY=VALUE on the command line may. "
+                f"Write '{section}:', and '{rest}:' indented on the line below."
+            )
+        if key in plain:
+            raise InputError(f"{origin}: the key '{key}' is there twice. Keep one.")
         if key in SHORT_FORMS and isinstance(value, str):
             value = {SHORT_FORMS[key]: value}
         if key == "models" and isinstance(value, list):
@@ -129,7 +184,7 @@ def _override(tree: dict[str, Any], override: str) -> None:
     dotted, equals, text = override.partition("=")
     if not equals or not dotted.strip():
         raise InputError(f"'{override}' is not KEY=VALUE. Write it like train.lr=1e-3.")
-    *sections, key = map(_key, dotted.split("."))
+    *sections, key = map(_key, dotted.split(".", MAX_DEPTH))
     for section in sections:
         if not isinstance(tree.get(section), dict):
             tree[section] = {}
@@ -144,6 +199,8 @@ def _anchor_paths(tree: dict[str, Any] | list[Any], base: Path) -> None:
             _anchor_paths(value, base)
         elif isinstance(tree, dict) and isinstance(value, str | os.PathLike):
             text = os.fspath(value).strip()
+            if "\0" in text:
+                raise InputError(f"'{key}' has a zero byte. Write it in single quotes.")
             if key == "path" or (key == "pretrained" and text.endswith(".safetensors")):
                 tree[str(key)] = os.path.abspath(base / os.path.expanduser(text))
 
@@ -183,4 +240,6 @@ def _explain(error: ValidationError) -> str:
     reason = first["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
     if isinstance(first["input"], dict):
         return f"{key}: {reason}."
-    return f"{key} is '{str(first['input'])[:80]}': {reason}."
+    value = first["input"]
+    shown = reprlib.repr(value) if isinstance(value, list | tuple) else str(value)
+    return f"{key} is '{shown[:80]}': {reason}."

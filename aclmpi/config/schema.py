@@ -102,6 +102,7 @@ class DataConfig(Section):
     numeric: Annotated[list[str], Several] = []
     categorical: Annotated[list[str], Several] = []
     missing: Annotated[list[str], Several] = []
+    min_count: Count = 2
     decimal: Annotated[Literal["point", "comma"] | None, Keyword] = None
     header: bool = True
     sheet: str | None = None
@@ -122,7 +123,8 @@ class DataConfig(Section):
             owners["split"] = PUBLIC_SOURCES
         columns = ("label", "client", "text", "test_column", "ignore", "numeric", "categorical")
         owners |= dict.fromkeys(
-            (*columns, "event", "subject", "missing", "decimal", "header", "sheet"), ("table",)
+            (*columns, "event", "subject", "missing", "decimal", "header", "sheet", "min_count"),
+            ("table",),
         )
         owners |= {"match_case": ("table", "images"), "tokens": ("table", "sent140")}
         owners |= {"test_share": ("table", "images", *LEAF_SOURCES)}
@@ -167,7 +169,7 @@ class DataConfig(Section):
 
 class ModelConfig(Section):
     name: Annotated[str, Field(min_length=1)] = "auto"
-    hidden: Annotated[list[Count], Several] = [64]
+    hidden: Annotated[list[Count], Field(max_length=1000), Several] = [64]
     pretrained: Annotated[bool | str, Field(union_mode="left_to_right")] = False
     layer: str | None = None
 

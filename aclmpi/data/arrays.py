@@ -13,6 +13,7 @@ from aclmpi.data.formats import damaged
 from aclmpi.data.holdings import Client, Holdings, Reader
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
+from aclmpi.memory import check_room
 
 MAX_CHANNELS = 4
 KEYS = ("x_train", "y_train", "x_test", "y_test")
@@ -71,10 +72,17 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """The arrays of an .npz file; an .npy file's is named x."""
     try:
         with path.open("rb") as file:
+            size = file_size(path)
+            if zipfile.is_zipfile(path):
+                with zipfile.ZipFile(path) as archive:
+                    size = sum(member.file_size for member in archive.infolist())
+            check_room(2 * size, f"Reading {path}", "Use a part of its examples")
             stored = np.load(file, allow_pickle=False)
             return {"x": stored} if isinstance(stored, np.ndarray) else dict(stored)
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (MemoryError, OverflowError):
+        raise damaged(path, "its header claims more than it holds") from None
     except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         if "Object arrays" in str(error):
             raise InputError(

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from filelock import FileLock
 
 from aclmpi.config import DataConfig
 from aclmpi.data.formats import CifarBinary, CifarPickle, Idx, ImageFile, InMemory
 from aclmpi.errors import InputError
+from aclmpi.storage.files import locked
 
 TORCHVISION_NAMES = {
     "mnist": "MNIST",
@@ -72,7 +72,7 @@ def download(source: str, home: Path) -> None:
     target = home / source
     try:
         home.mkdir(parents=True, exist_ok=True)
-        with FileLock(home / f".{source}.lock"):
+        with locked(home / f".{source}.lock"):
             if target.exists():
                 return
             for stale in home.glob(f".{source}.partial*"):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aclmpi.config import DataConfig
+from aclmpi.data.drift import sample_rows, usual_ranges
 from aclmpi.data.encoding import Encoding
 from aclmpi.data.folds import FOLDS, dealt_to_folds
 from aclmpi.data.holdings import (
@@ -65,6 +66,7 @@ class Federation:
     example_bytes: int
     digests: list[str]
     encoding: Encoding
+    usual: dict[str, list[float]]  # see drift.py
     true_groups: np.ndarray | None
     notes: list[str]
     tested: list[Tested]  # of this rank's clients
@@ -97,6 +99,7 @@ class Federation:
             "digests": self.digests,
             "public": None if self.public is None else _digest(self.public).tobytes().hex(),
             "encoding": asdict(self.encoding),
+            "usual": self.usual,
         }
 
 
@@ -169,6 +172,14 @@ def federate(
     notes = list(held.notes)
     if untested := [held.names[i] for i in np.flatnonzero(test_sizes == 0)]:
         notes.append(f"Trained but not scored, for want of test examples: {listing(untested)}.")
+    if _all_alike(train.x, world):
+        notes.append(
+            "Every training example has the same inputs, so they say nothing: only how often each "
+            "target occurs can be learnt."
+        )
+    moments = mean.tolist(), std.tolist()
+    encoding = Encoding(config.source, labels, [*shape], *moments, config.crop, held.reader, target)
+    sample = train.x[sample_rows(train.starts, int(label_counts.sum()))]
     return Federation(
         names=held.names,
         owners=held.owners,
@@ -184,16 +195,8 @@ def federate(
         test_sizes=test_sizes,
         example_bytes=max(world.allgather(train.x[:1].nbytes)) + 16,  # with its label and client
         digests=[row.tobytes().hex() for row in digests],
-        encoding=Encoding(
-            config.source,
-            labels,
-            list(shape),
-            mean.tolist(),
-            std.tolist(),
-            config.crop,
-            held.reader,
-            target,
-        ),
+        encoding=encoding,
+        usual=usual_ranges(sample, encoding, world),
         true_groups=held.true_groups,
         notes=notes,
         tested=held.tested if config.evaluate == "test" else [],
@@ -272,6 +275,13 @@ def _digest(*arrays: np.ndarray) -> np.ndarray:
         for start in range(0, len(array), 1024):
             digest.update(array[start : start + 1024].astype(np.float32).tobytes())
     return np.frombuffer(digest.digest()[:8], np.uint8)
+
+
+def _all_alike(x: np.ndarray, world: World) -> bool:
+    own = {_digest(x[:1]).tobytes()} if len(x) else set()
+    varied = any((x[start : start + 256] != x[0]).any() for start in range(0, len(x), 256))
+    anywhere, firsts = zip(*world.allgather((varied, set() if varied else own)), strict=True)
+    return not any(anywhere) and len(set().union(*firsts)) == 1
 
 
 def _moments(values: np.ndarray, world: World) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """Sources with a file or a folder for each client, which not every host need have."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,9 +40,15 @@ def visible(folder: Path) -> list[Path]:
     ]
 
 
+def files_below(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
+    real = os.path.realpath(folder)
+    for entry in visible(folder) if real not in above else ():  # a link may point back up
+        yield from files_below(entry, above | {real}) if entry.is_dir() else [entry]
+
+
 def file_size(path: Path) -> int:
     try:
-        return path.stat().st_size
+        return sum(map(file_size, files_below(path))) if path.is_dir() else path.stat().st_size
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 

@@ -1,88 +1,85 @@
 """`source: images`: folders of the form client/class/file."""
 
-import os
 import re
-import warnings
 import zlib
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
-import torch
-from PIL import Image, ImageOps
 
 from aclmpi.config import DataConfig
 from aclmpi.data.encoding import Encoding, NewData
-from aclmpi.data.folders import Entry, share_out, visible
+from aclmpi.data.folders import Entry, files_below, share_out
 from aclmpi.data.holdings import Client, Holdings, Reader, Tested, held_out
-from aclmpi.data.names import natural_order, value_key
+from aclmpi.data.image_folders import SUFFIXES, Listed, client_folders, is_image, listed
+from aclmpi.data.names import natural_order, one_yes_and_no, places_of, value_key
+from aclmpi.data.pixels import decoded, float_factor, float_peak
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
+from aclmpi.memory import check_room
 from aclmpi.seeding import stream
 
-SUFFIXES = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".ppm",
-    ".pgm",
-)
-FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-MAX_PIXELS = 80_000_000
 MAX_BYTES = 2**33
+# Of its pixels, that a rank holds while it sorts them into training and test examples.
+COPIES = 3
 
 
 def load(config: DataConfig, seed: int, world: World) -> Holdings:
     assert config.path
+    root, side, numeric = config.path, config.image_size, config.task == "regression"
+    folders: dict[str, list[Path]] = {}
 
-    def scan(root: Path) -> list[Entry]:
-        return [Entry(p.name, p, len(list(_files(p)))) for p in visible(root) if p.is_dir()]
+    def everything(name: str) -> list[Path]:
+        return [file for folder in folders[name] for file in files_below(folder)]
 
-    found = share_out(config.path, scan, "client/class/file folders", world)
+    def scan(_: Path) -> list[Entry]:
+        folders.update(client_folders(root))
+        return [Entry(name, own[0], len(everything(name))) for name, own in folders.items()]
+
+    found = share_out(root, scan, "client/class/file folders", world)
     with world.agreement():
-        listed = [_classified(found.paths[number]) for number in found.mine]
-        _check_room(sum(len(files) for files, _ in listed), config.image_size)
-    spellings = sorted(set().union(*world.allgather({c for _, own in listed for c in own})))
-    by_key = {value_key(name, config.match_case): name for name in reversed(spellings)}
-    keys = sorted(by_key, key=natural_order)
-    numbers = {name: keys.index(value_key(name, config.match_case)) for name in spellings}
+        mine = [listed(folders[found.names[number]], root) for number in found.mine]
+    files = [file for own in mine for file in own.files]
+    peak = float(world.max(np.array([float_peak(files)]))[0])
+    on_host = sum(world.on_this_host(len(files))[1])
+    with world.agreement():
+        _check_room(len(files), on_host, side, 4 if peak >= 0 else 1)
+    notes: list[str] = []
+    labels = _labels([name for own in mine for name in own.classes], config, world, notes)
 
-    numeric = config.task == "regression"
-
-    def split(number: int, classes: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        y = _values(classes) if numeric else np.array([numbers.get(name, -1) for name in classes])
-        key = zlib.crc32(value_key(found.names[number]).encode(errors="replace"))
-        return y, held_out(y, config.test_share, stream(seed, "test split", key))
+    def split(number: int, own: Listed) -> tuple[np.ndarray, np.ndarray]:
+        y = _values(own.classes) if numeric else _numbers(own.classes, labels, config)
+        if own.test is None:
+            key = zlib.crc32(value_key(found.names[number]).encode(errors="replace"))
+            return y, held_out(y, config.test_share, stream(seed, "test split", key))
+        if own.test.all():
+            raise InputError(
+                f"Client '{found.names[number]}' has no train folder. Give it one; or leave it "
+                "out, and add it later with 'aclmpi join'."
+            )
+        return y, own.test
 
     def client(number: int) -> Client:
-        files, classes = _classified(found.paths[number])
-        x, (y, test) = _decoded(files, config.image_size), split(number, classes)
+        own = listed(folders[found.names[number]], root)
+        (y, test), x = split(number, own), decoded(own.files, side, float_factor(peak))
         return Client(x[~test], y[~test], x[test], y[test])
 
     read = Reader(lambda wanted: [client(number) for number in wanted])
     with world.agreement():
         clients = read(found.mine)
     tested: list[Tested] = [
-        (int(number), str(files[i].relative_to(config.path)), None)
-        for number, (files, classes) in zip(found.mine, listed, strict=True)
-        for i in np.flatnonzero(split(number, classes)[1])
+        (int(number), str(own.files[i].relative_to(root)), None)
+        for number, own in zip(found.mine, mine, strict=True)
+        for i in np.flatnonzero(split(number, own)[1])
     ]
-    notes = []
-    own = (file for number in found.mine for file in _files(found.paths[number]))
-    others = [str(file.relative_to(config.path)) for file in own if not _is_image(file)]
+    every = (file for number in found.mine for file in everything(found.names[number]))
+    others = [str(file.relative_to(root)) for file in every if not is_image(file)]
     if skipped := sorted(name for part in world.allgather(others) for name in part):
-        notes.append(f"Skipped, as not images: {listing(skipped, 3)}.")
-    if merged := [name for name in spellings if name not in by_key.values()]:
+        notes.insert(0, f"Skipped, as not images: {listing(skipped, 3)}.")
+    if given := sum(world.allgather(sum(own.test is not None for own in mine))):
         notes.append(
-            f"Letter case is ignored in the classes {listing(merged)} (see data.match_case)."
+            f"The folders give the split of {given:,} of {len(found.names):,} clients. Validation "
+            "images are for training where there is a test folder, and else for testing."
         )
     return Holdings(
         found.names,
@@ -90,8 +87,9 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
         clients,
         read,
         found.movable,
-        None if numeric else [by_key[key] for key in keys],
+        None if numeric else labels,
         "regression" if numeric else "classification",
+        reader={"float_factor": float_factor(peak)} if peak >= 0 else {},
         notes=notes,
         tested=tested,
     )
@@ -102,25 +100,41 @@ def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool)
     if not path.exists():
         raise InputError(f"{path} does not exist. Name an image or a folder of images.")
     y = None
-    if labelled and encoding.target:
-        files, classes = _classified(path)
-        y = _values(classes)
-    elif labelled:
-        files, classes = _classified(path)
-        known = {value_key(name, config.match_case): i for i, name in enumerate(encoding.labels)}
-        if unknown := sorted({c for c in classes if value_key(c, config.match_case) not in known}):
+    if labelled:
+        files, classes, _ = listed([path])
+        y = _values(classes) if encoding.target else _numbers(classes, encoding.labels, config)
+        if encoding.labels and (y < 0).any():
             raise InputError(
-                f"{path / unknown[0]}: the run knows the classes {listing(encoding.labels, 10)}. "
-                "Rename or remove that folder, or train again."
+                f"{path / classes[y.argmin()]}: the run knows the classes "
+                f"{listing(encoding.labels, 10)}. Rename or remove that folder, or train again."
             )
-        y = np.array([known[value_key(name, config.match_case)] for name in classes])
     else:
-        files = list(filter(_is_image, _files(path))) if path.is_dir() else [path]
+        files = list(filter(is_image, files_below(path))) if path.is_dir() else [path]
         if not files:
             raise InputError(f"{path} holds no images. Use the endings {listing(SUFFIXES, 20)}.")
-    _check_room(len(files), config.image_size)
+    _check_room(len(files), len(files), config.image_size, 1)
     ids = [str(file.relative_to(path)) if path.is_dir() else file.name for file in files]
-    return NewData(_decoded(files, config.image_size), y, "file", ids)
+    x = decoded(files, config.image_size, encoding.reader.get("float_factor"))
+    return NewData(x, y, "file", ids)
+
+
+def _labels(classes: list[str], config: DataConfig, world: World, notes: list[str]) -> list[str]:
+    """Collective: one spelling of each class, in order."""
+    counts: Counter[str] = sum(world.allgather(Counter(classes)), Counter())
+    by_key = {value_key(name, config.match_case): name for name in sorted(counts, reverse=True)}
+    if merged := sorted(name for name in counts if name not in by_key.values()):
+        notes.append(
+            f"Letter case is ignored in the classes {listing(merged)} (see data.match_case)."
+        )
+    if usual := one_yes_and_no({key: counts[name] for key, name in by_key.items()}):
+        by_key = {key: by_key.get(key, key) for key in usual.values()}
+        notes.append(f"The classes {listing(sorted(usual))} are read as just no and yes.")
+    return [by_key[key] for key in sorted(by_key, key=natural_order)]
+
+
+def _numbers(classes: list[str], labels: list[str], config: DataConfig) -> np.ndarray:
+    places = places_of([value_key(name, config.match_case) for name in labels])
+    return np.array([places.get(value_key(name, config.match_case), -1) for name in classes])
 
 
 def _values(folders: list[str]) -> np.ndarray:
@@ -135,63 +149,11 @@ def _values(folders: list[str]) -> np.ndarray:
     return np.array([float(value_key(name)) for name in folders])
 
 
-def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
-
-
-def _files(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[Path]:
-    real = os.path.realpath(folder)
-    for entry in visible(folder) if real not in above else ():  # a link may point back up
-        yield from _files(entry, above | {real}) if entry.is_dir() else [entry]
-
-
-def _classified(folder: Path) -> tuple[list[Path], list[str]]:
-    files = list(filter(_is_image, _files(folder)))
-    loose = [file for file in files if file.parent == folder]
-    if loose or not files:
-        problem = f"{loose[0]} is in no class folder" if loose else f"{folder} holds no images"
-        raise InputError(f"{problem}. Arrange the images as client/class/file.")
-    return files, [file.relative_to(folder).parts[0] for file in files]
-
-
-def _check_room(count: int, side: int) -> None:
-    if count * side * side * 3 > MAX_BYTES:
+def _check_room(count: int, on_host: int, side: int, depth: int) -> None:
+    each, fix = side * side * 3 * depth, "Use more hosts, or a smaller data.image_size"
+    if count * each > MAX_BYTES:
         raise InputError(
-            f"{count:,} images of {side}×{side} are over the limit of 8 GiB a rank. "
-            "Use more ranks, or a smaller data.image_size."
+            f"{count:,} images of {side}×{side} take {count * each / 2**30:,.1f} GiB, over the "
+            "limit of 8 GiB a rank. Use more ranks, or a smaller data.image_size."
         )
-
-
-def _decoded(files: list[Path], side: int) -> np.ndarray:
-    x, faults = np.empty((len(files), side, side, 3), np.uint8), []
-    with warnings.catch_warnings(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        warnings.simplefilter("ignore")  # on odd metadata, and on sizes that are refused here
-        for row, found in enumerate(pool.map(partial(_read, side=side), files)):
-            if isinstance(found, str):
-                faults.append(f"{files[row]} ({found})")
-            else:
-                x[row] = found
-    if faults:
-        raise InputError(f"Cannot read the image {listing(faults, 3)}. Replace or remove it.")
-    return x
-
-
-def _read(path: Path, side: int) -> np.ndarray | str:
-    """Upright, in RGB on white, and stretched to a square; or else what is wrong with it."""
-    try:
-        with Image.open(path, formats=FORMATS) as file:
-            if file.width * file.height > MAX_PIXELS:
-                return f"it has over {MAX_PIXELS:,} pixels"
-            file.draft("RGB", (2 * side, 2 * side))
-            image = ImageOps.exif_transpose(file)
-    except Image.UnidentifiedImageError:
-        return "it is no image"
-    except Exception as error:  # each decoder has errors of its own
-        return str(error)
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these to white
-        values = np.nan_to_num(np.asarray(image, np.float64))
-        scale = 1 / 257 if image.mode != "F" else 255 if values.max() <= 1 else 1
-        image = Image.fromarray((values * scale).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(image.convert("RGB").resize((side, side), Image.Resampling.BILINEAR))
+    check_room(COPIES * on_host * each, f"{on_host:,} images of {side}×{side}", fix)

@@ -3,9 +3,10 @@
 import re
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,6 +22,8 @@ BUCKETS = 2**20
 _UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = rf"[^\W{_UNSPACED}]+"
 TOKEN = re.compile(rf"{_WORD}(?:'{_WORD})*|\S")
+
+T = TypeVar("T")
 
 
 def tokens(text: str) -> list[str]:
@@ -50,28 +53,34 @@ class Vocabulary:
         return rows
 
 
-def learn_vocabulary(texts: Iterable[str], length: int | None, world: World) -> Vocabulary:
-    """Collective, from this rank's training texts. By default `length` is the longest one's.
+def frequent(own: Counter[T], word: Callable[[T], str], least: int, world: World) -> Counter[T]:
+    """Collective: all ranks' counts, of the entries whose `word` is used `least` times in all.
 
-    Hashes are counted first, so that a word that is used once in all stays on its rank, unless
-    its hash is also another word's.
+    Hashes are counted first, so that a rarer word stays on its rank, unless its hash is also
+    another word's. The empty word is no secret.
     """
+    buckets = np.array([zlib.crc32(word(e).encode(errors="replace")) for e in own], np.int64)
+    size = BUCKETS if world.max(np.array([len(own)]))[0] > 500 else BUCKETS // 64
+    uses = world.sum(np.bincount(buckets % size, list(own.values()), size).astype(np.int64))
+    told = zip(own.items(), uses[buckets % size], strict=True)
+    shared = {entry: n for (entry, n), used in told if used >= least or not word(entry)}
+    entries: Counter[T] = Counter()
+    for part in world.allgather(shared):
+        entries.update(part)
+    totals: Counter[str] = Counter({"": least})
+    for entry, count in entries.items():
+        totals[word(entry)] += count
+    return Counter({entry: n for entry, n in entries.items() if totals[word(entry)] >= least})
+
+
+def learn_vocabulary(texts: Iterable[str], length: int | None, world: World) -> Vocabulary:
+    """Collective, from this rank's training texts. By default `length` is the longest one's."""
     own: Counter[str] = Counter()
     longest = 1
     for text in texts:
         found = tokens(text)[: length or MAX_LENGTH]
         own.update(found)
         longest = max(longest, len(found))
-    buckets = np.array(
-        [zlib.crc32(word.encode(errors="replace")) % BUCKETS for word in own], np.int64
-    )
-    uses = world.sum(np.bincount(buckets, list(own.values()), BUCKETS).astype(np.int64))
-    shared = {
-        word: n for (word, n), b in zip(own.items(), buckets, strict=True) if uses[b] >= MIN_USES
-    }
-    counts: Counter[str] = Counter()
-    for part in world.allgather(shared):
-        counts.update(part)
-    ranked = sorted((-count, word) for word, count in counts.items() if count >= MIN_USES)
+    ranked = sorted((-count, word) for word, count in frequent(own, str, MIN_USES, world).items())
     longest = int(world.max(np.array([longest]))[0])
     return Vocabulary([word for _, word in ranked[:MAX_WORDS]], length or longest)

@@ -2,9 +2,10 @@
 
 import ctypes
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import threadpoolctl
 import torch
@@ -28,7 +29,7 @@ def thread_share(mine: frozenset[int], everyones: Sequence[frozenset[int]]) -> i
 
 
 def pick_device(wanted: str, local_rank: int, gpus: int) -> torch.device:
-    """Under `srun --gpus-per-task=1` a rank sees one GPU, its own, and the remainder finds it."""
+    """Ask for GPUs by node: `--gpus-per-task` hides the neighbours' GPUs, which NCCL needs."""
     if wanted == "cuda" and gpus == 0:
         raise InputError(
             "train.device is cuda, but PyTorch sees no GPU. Ask the scheduler for one, "
@@ -53,6 +54,10 @@ def claim_device(world: World, wanted: str, threads: int | None = None) -> Itera
     with world.agreement():
         gpus = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
         device = pick_device(wanted, local_rank, gpus)
+        if device.type == "cuda":
+            capability = torch.cuda.get_device_capability(device)
+            if problem := unsupported_gpu(capability, torch.cuda.get_arch_list()):
+                raise InputError(problem)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     _keep_freed_memory()
@@ -62,6 +67,7 @@ def claim_device(world: World, wanted: str, threads: int | None = None) -> Itera
     torch.set_flush_denormal(True)
     try:
         with (
+            exact_cuda() if device.type == "cuda" else nullcontext(),
             threadpoolctl.threadpool_limits(threads, "blas"),
             torch.random.fork_rng([device] if device.type == "cuda" else []),
         ):
@@ -69,6 +75,30 @@ def claim_device(world: World, wanted: str, threads: int | None = None) -> Itera
     finally:
         torch.set_flush_denormal(False)
         torch.set_num_threads(before)
+
+
+@contextmanager
+def exact_cuda() -> Iterator[None]:
+    """By default, cuDNN rounds fp32 to TF32, and may sum in another order each time."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        with torch.backends.cudnn.flags(True, False, deterministic=True, allow_tf32=False):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def unsupported_gpu(capability: tuple[int, int], built_for: Sequence[str]) -> str | None:
+    """Why PyTorch has no code for a GPU, if so. `built_for` is as ["sm_75", "compute_120"]."""
+    oldest = min((int(re.sub(r"\D", "", name)) for name in built_for), default=0)
+    if 10 * capability[0] + capability[1] >= oldest or any("gfx" in name for name in built_for):
+        return None
+    return (
+        f"This GPU has compute capability {capability[0]}.{capability[1]}, and this PyTorch needs "
+        f"{oldest / 10:.1f}. Install a build for an older CUDA (see pytorch.org), or set "
+        "train.device=cpu."
+    )
 
 
 def _keep_freed_memory() -> None:

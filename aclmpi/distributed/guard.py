@@ -10,6 +10,8 @@ from typing import NoReturn
 
 from aclmpi.distributed.world import World
 from aclmpi.errors import RunError
+from aclmpi.memory import exhaustion_explained
+from aclmpi.text import printable
 
 MEETING_SECONDS = 3.0
 
@@ -18,11 +20,13 @@ MEETING_SECONDS = 3.0
 def guard(world: World) -> Iterator[None]:
     """Let a RunError through if every rank raised one; abort the job on any other failure."""
     if world.size == 1:
-        yield
+        with exhaustion_explained():
+            yield
         return
     meeting = world.comm.Dup()
     try:
-        yield
+        with exhaustion_explained():
+            yield
     except RunError as error:
         request, began = meeting.Ibarrier(), time.monotonic()
         while not request.Test():
@@ -41,7 +45,7 @@ def guard(world: World) -> Iterator[None]:
 def _abort(world: World, message: str, code: int) -> NoReturn:
     # Where many ranks fail alike, rank 0's abort arrives before the others repeat its message.
     time.sleep(0 if world.is_root else 1.5)
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
     time.sleep(0.1)  # a launcher drops output that it has not forwarded yet
     world.comm.Abort(code)
     os._exit(code)  # MPICH's Abort can return

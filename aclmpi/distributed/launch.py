@@ -17,12 +17,21 @@ LAUNCHERS = (
 def launcher() -> tuple[str, int, int] | None:
     """The launcher that started this process, its process count, and this one's number."""
     for name, size, rank in LAUNCHERS:
-        if name == "srun" and "SLURM_PTY_PORT" in os.environ:
+        if name == "srun" and "SLURM_PTY_PORT" in os.environ and _has_terminal():
             continue  # a command typed into `srun --pty bash` runs once, whatever the task count
         if os.environ.get(size, "").isdigit():
             count = os.environ.get("PMI_SIZE", "") if size == "MPI_LOCALNRANKS" else ""
             return name, int(count or os.environ[size]), int(os.environ.get(rank, "0"))
     return None
+
+
+def _has_terminal() -> bool:
+    """A step that such a shell starts inherits its variables, but not its terminal."""
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def check_launch(world_size: int, library: str) -> None:
@@ -32,6 +41,8 @@ def check_launch(world_size: int, library: str) -> None:
         return
     if name == "srun":
         fix = f"Use 'srun --mpi={'pmix' if library == 'Open MPI' else 'pmi2'}'"
+        if library != "Open MPI":
+            fix += "; Cray's and Intel's MPI need your site's setting instead"
     else:
         fix = f"Use the mpirun that came with {library}, or set MPI4PY_LIBMPI to the other library"
     raise InputError(

@@ -5,12 +5,16 @@ import os
 import socket
 import time
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from aclmpi.distributed.world import World
+
+# NCCL's own limit is 10 minutes, which a teammate's round can pass. A failed rank aborts the job.
+PATIENCE = timedelta(days=7)
 
 
 def choose_route(gpu_ids: list[str | None], nccl: bool, cuda_aware: bool) -> str:
@@ -22,9 +26,18 @@ def choose_route(gpu_ids: list[str | None], nccl: bool, cuda_aware: bool) -> str
     return "cuda-mpi" if cuda_aware else "host"
 
 
+def by_host(route: str, blocking: bool) -> bool:
+    """A CUDA-aware Open MPI takes no device buffers in its non-blocking reductions."""
+    return route == "host" or (route == "cuda-mpi" and not blocking)
+
+
 def mpi_is_cuda_aware(world: World) -> bool:
     if os.environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1":
         return True
+    vendor, release = world.mpi.get_vendor()
+    # Before version 5, Open MPI says how it was built, and not whether CUDA is in use.
+    if vendor == "Open MPI" and release[0] < 5:
+        return False
     library = ctypes.CDLL(world.mpi.__file__)
     query = getattr(library, "MPIX_Query_cuda_support", None)
     return bool(query and query())
@@ -72,10 +85,15 @@ class Reducer:
             store = dist.TCPStore(host, 0, world.size, True, wait_for_workers=False)
         port = world.broadcast(store.port if store else 0)
         store = store or dist.TCPStore(host, port, world.size, False)
-        dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size)
+        if dist.is_initialized():  # by a run that ended in an error
+            dist.destroy_process_group()
+        dist.init_process_group(
+            backend, store=store, rank=world.rank, world_size=world.size, timeout=PATIENCE
+        )
         self.route = backend
 
     def close(self) -> None:
+        """Only after success: NCCL waits here for all ranks, so a failed one would not abort."""
         if self.by_torch:
             torch.distributed.destroy_process_group()
 
@@ -118,7 +136,7 @@ class Reducer:
         if self.world.size == 1 or tensor.numel() == 0:
             return
         began = time.perf_counter()
-        buffer = self._stage(tensor)
+        buffer = self._stage(tensor, blocking)
         if self.by_torch:
             started = torch.distributed.all_reduce(buffer, group=self.group, async_op=True)
             self._pending.append(started.wait)
@@ -150,10 +168,10 @@ class Reducer:
         self._requests, self._pending = [], []
         self.communication += time.perf_counter() - began
 
-    def _stage(self, tensor: Tensor) -> Tensor:
+    def _stage(self, tensor: Tensor, blocking: bool) -> Tensor:
         """`tensor` itself where the route can read it, else a copy that it can."""
         dtype = torch.float32 if tensor.dtype in (torch.bfloat16, torch.float16) else tensor.dtype
-        if not (tensor.is_cuda and self.route == "host"):
+        if not (tensor.is_cuda and by_host(self.route, blocking)):
             return tensor.to(dtype).contiguous()
         key = (len(self._pending), tensor.numel(), dtype)
         if key not in self._pinned:

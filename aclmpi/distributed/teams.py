@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from aclmpi.distributed.reducer import Reducer
+from aclmpi.distributed.reducer import PATIENCE, Reducer
 from aclmpi.distributed.world import World
 
 Ranks = tuple[int, ...]
@@ -35,7 +36,8 @@ def formed(teams: Sequence[Ranks], everyone: Team) -> Iterator[Team]:
         return
     place = next((i for i, ranks in enumerate(teams) if world.rank in ranks), None)
     # PyTorch wants every rank to make every group, in one order.
-    groups = [torch.distributed.new_group(list(t)) if whole.by_torch else None for t in teams]
+    new_group = partial(torch.distributed.new_group, timeout=PATIENCE)
+    groups = [new_group(list(ranks)) if whole.by_torch else None for ranks in teams]
     with world.split(place) as own:
         if own is None or place is None:
             yield everyone.alone()

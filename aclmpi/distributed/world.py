@@ -135,9 +135,12 @@ class World:
             failure = error
         if self.size > 1:
             self.rest()
-        for found in self.allgather(failure):
-            if found is not None:
-                raise found
+        for rank, found in enumerate(self.allgather(failure and failure.withheld())):
+            if found is None:
+                continue
+            if failure and rank == self.rank and failure.told_here is None:
+                failure.told_here = None if found.told_here is None else True
+            raise failure if failure and failure.told_here else found
 
     def on_root(self, work: Callable[[], T]) -> T:
         """Call `work` on rank 0 alone. Every rank gets its result, or its RunError."""

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from aclmpi.distributed.mailbox import Mailbox, mailbox
+from aclmpi.distributed.signals import IN_TRAINING, WHILE_SAVING, StopRequests
 from aclmpi.distributed.world import World
 from aclmpi.engine.progress import Snapshot
 from aclmpi.engine.recorder import Recorder
@@ -31,9 +32,9 @@ class Coordinator:
     mail: Mailbox
 
     def __init__(
-        self, world: World, recorder: Recorder | None, stop: list[int], checkpoint_seconds: float
+        self, world: World, recorder: Recorder | None, stop: StopRequests, checkpoint_seconds: float
     ) -> None:
-        """Rank 0 has the `recorder`. `stop` is the list that a scheduler's signals arrive in."""
+        """Rank 0 has the `recorder`."""
         self.world, self.recorder, self.stop = world, recorder, stop
         self.checkpoint_seconds = checkpoint_seconds
         self.waiting: dict[str, dict[int, Snapshot]] = {}  # handed over, and not yet taken up
@@ -43,7 +44,7 @@ class Coordinator:
     @contextmanager
     def connected(self) -> Iterator["Coordinator"]:
         """Collective."""
-        with mailbox(self.world, self._receive) as self.mail:
+        with self.stop.waiting(IN_TRAINING), mailbox(self.world, self._receive) as self.mail:
             yield self
 
     def begin_stage(self, reports: int) -> None:
@@ -56,7 +57,7 @@ class Coordinator:
 
     def wants_meeting(self) -> bool:
         self.mail.poll()
-        if self._called or self.stop or self.failure:
+        if self._called or self.stop.received or self.failure:
             return True
         if not (recorder := self.recorder):
             return False
@@ -74,12 +75,13 @@ class Coordinator:
             verdict = self._all_ended(recorder), self._checkpoint_due(recorder)
         failure = self.failure or (recorder.failure if recorder else None)
         failures, signals, verdicts = zip(
-            *world.allgather((failure, max(self.stop, default=0), verdict)), strict=True
+            *world.allgather((failure, max(self.stop.received, default=0), verdict)), strict=True
         )
         failure, number = next(filter(None, failures), None), max(signals)
         self.stage_over, due = verdicts[0]
         if (due or number) and not failure:
-            self._checkpoint(snapshots)
+            with self.stop.waiting(WHILE_SAVING):
+                self._checkpoint(snapshots)
         if recorder:
             recorder.announce()
         if failure := failure or world.broadcast(recorder.failure if recorder else None):

@@ -70,6 +70,8 @@ class LocalTrainer:
         self.stack = ModelStack(template, self.seats)
         self.optimiser: Optimiser = Sgd([self.stack.parameters], config.momentum)
         self.model, self._buffers = self.stack.models[0], saved_buffers(self.stack.models[0])
+        resting = (module for module in self.model.modules() if not module.training)
+        self._frozen = {id(buffer) for module in resting for buffer in module.buffers(False)}
         self.initial = self.vector().clone()
         layer = large_dense_layer(self.model) if direct else None
         self._descent = layer and DirectDescent(self.model, layer)
@@ -88,7 +90,9 @@ class LocalTrainer:
         parameters, *rest = vector.split(sizes)
         self.stack.parameters[seat].copy_(parameters)
         for buffer, values in zip(self._buffers, rest, strict=True):
-            buffer.copy_((values if buffer.is_floating_point() else values.round()).view_as(buffer))
+            if id(buffer) not in self._frozen:  # even a mean of equal values is rounded
+                whole = not buffer.is_floating_point()
+                buffer.copy_((values.round() if whole else values).view_as(buffer))
         return self.stack.models[seat]
 
     def train(self, clients: Sequence[int], objective: LocalObjective, number: int) -> Tensor:

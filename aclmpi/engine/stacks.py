@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from aclmpi.engine.scopes import Scopes
-from aclmpi.models.state import parameter_count
+from aclmpi.models.state import load_state, parameter_count
 
 
 def _store_gradients(
@@ -15,7 +15,8 @@ def _store_gradients(
 ) -> None:
     if places is not None:
         leaves, targets = [leaves[i] for i in places], [targets[i] for i in places]
-    torch._foreach_copy_(targets, list(torch.autograd.grad(loss, leaves, materialize_grads=True)))
+    gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
+    torch._foreach_copy_(targets, [g.to_dense() if g.is_sparse else g for g in gradients])
 
 
 class ModelStack:
@@ -68,4 +69,4 @@ class ModelStack:
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         for model in self.models:
-            model.load_state_dict(state)
+            load_state(model, state)

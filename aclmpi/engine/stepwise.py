@@ -19,7 +19,7 @@ from aclmpi.engine.optimisers import OPTIMISERS
 from aclmpi.engine.stacks import ModelStack
 from aclmpi.engine.stopping import Stopping
 from aclmpi.errors import listing
-from aclmpi.models.state import State, state_of
+from aclmpi.models.state import State, load_state, state_of
 
 # `weight_decay: auto` is this over a model's effective number of examples: a Gaussian prior.
 PRIOR_STRENGTH = 5.0
@@ -180,7 +180,7 @@ class GroupTrainer:
             torch._foreach_copy_(parts, self.layout.parts(flat.to(self.data.device)))
         for number, model in zip(self.models, self.stack.models, strict=True):
             own = snapshots[number].items()
-            model.load_state_dict({k.removeprefix("model/"): v for k, v in own if "model/" in k})
+            load_state(model, {k.removeprefix("model/"): v for k, v in own if "model/" in k})
         if self.stopping:
             self.stopping.restore([snapshots[number] for number in self.models])
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from aclmpi.distributed.signals import StopRequests
 from aclmpi.distributed.teams import Team
 from aclmpi.engine.coordinator import Coordinator
 from aclmpi.engine.data import ClientData
@@ -32,7 +33,7 @@ def train(
     everyone: Team,
     folder: RunFolder,
     recorder: Recorder | None,
-    stop: list[int],
+    stop: StopRequests,
 ) -> Trained:
     """Collective. Rank 0 has the `recorder`, which ends up with the results."""
     world = everyone.world

@@ -31,5 +31,6 @@ METHOD = Method(
     needs=lambda _: Needs(weights=True, max_clients=2000, groups=True),
     joinable=True,
     recommends=True,
+    reads=("plan.aclc",),
     preference=4,
 )

@@ -4,6 +4,7 @@ from aclmpi.methods.method import Method, Needs
 from aclmpi.planning.aclmm import by_rows, by_sdp
 from aclmpi.planning.plan import Plan, from_grouping
 from aclmpi.planning.recipe import recipe
+from aclmpi.planning.solvers import MAX_INTERIOR_POINT
 from aclmpi.planning.statistics import ClientStatistics
 from aclmpi.seeding import stream
 
@@ -17,7 +18,8 @@ def aclmm(statistics: ClientStatistics) -> Plan:
         weights, rng = statistics.arrays["weights"], stream(statistics.config.seed, "grouping")
         count = None if config.groups == "auto" else config.groups
         if config.planner == "sdp" or (config.planner == "auto" and len(sizes) <= SDP_CLIENTS):
-            grouping = by_sdp(weights, sizes, count, statistics.solver, rng)
+            large = config.solver == "auto" and len(sizes) > MAX_INTERIOR_POINT
+            grouping = by_sdp(weights, sizes, count, "scs" if large else statistics.solver, rng)
         else:
             grouping = by_rows(weights, sizes, count, rng)
             if config.planner == "auto":
@@ -35,5 +37,6 @@ METHOD = Method(
     needs=lambda _: Needs(weights=True, sdp=True, groups=True),
     joinable=True,
     recommends=True,
+    reads=("plan.planner",),
     preference=5,
 )

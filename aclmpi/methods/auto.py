@@ -205,5 +205,10 @@ def _explanation(
 
 
 METHOD = Method(
-    auto, needs=lambda _: Needs(summaries=True), joinable=True, recommends=True, preference=6
+    auto,
+    needs=lambda _: Needs(summaries=True),
+    joinable=True,
+    recommends=True,
+    reads=("plan.pooling",),
+    preference=6,
 )

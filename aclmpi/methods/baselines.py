@@ -40,5 +40,5 @@ def true_groups(statistics: ClientStatistics) -> Plan:
 
 LOCAL = Method(local, shares_weights=False)
 CENTRALIZED = Method(centralized, pools_all=True, joinable=True, preference=1)
-FINETUNED = Method(finetuned, preference=2)
+FINETUNED = Method(finetuned, preference=2, reads=("train.finetune_steps", "train.finetune_lr"))
 TRUE_GROUPS = Method(true_groups)

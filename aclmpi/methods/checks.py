@@ -1,12 +1,16 @@
 """What the methods cannot do, refused before any work."""
 
-from aclmpi.config import Config, ModelConfig
+from aclmpi.config import Config, ModelConfig, differences
 from aclmpi.errors import InputError, listing, suggest
 from aclmpi.methods.registry import METHODS
 
 MAX_PLANNED = 12_000
 MAX_SOLVED = 500
 MAX_SUMMARY_CELLS = 250_000
+STEPWISE_KEYS = (
+    *("steps", "batch", "optimizer", "lr", "momentum", "schedule", "weight_decay"),
+    *("gradient", "patience", "local_steps", "overlap"),
+)
 
 
 def check_methods(config: Config) -> None:
@@ -35,6 +39,27 @@ def check_methods(config: Config) -> None:
             raise InputError(
                 f"{name} needs its number of models. Set plan.groups, such as plan.groups=4."
             )
+
+
+def unread_settings(config: Config) -> list[str]:
+    """A note on the keys that were changed, and that none of the methods looks at."""
+    methods = [METHODS[name] for name in config.methods]
+    needs = [method.needs(config) for method in methods]
+    unread = {key for method in METHODS.values() for key in method.reads}
+    unread -= {key for method in methods for key in method.reads}
+    if not any(method.rounds for method in methods):
+        unread.add("fed")
+    if all(method.rounds for method in methods) and config.plan.features != "learned":
+        unread |= {f"train.{key}" for key in STEPWISE_KEYS}
+    if not any(need.weights for need in needs):
+        unread |= {f"plan.{key}" for key in ("divergence", "capacity", "solver", "weights")}
+    if not any(need.groups for need in needs):
+        unread.add("plan.groups")
+    changes = differences(Config(data=config.data).plain(), config.plain())
+    keys = [change.split()[0] for change in changes]
+    keys = [key for key in keys if any(f"{key}.".startswith(f"{each}.") for each in unread)]
+    note = f"No effect, since {listing(config.methods, 20)} never read them: {listing(keys, 20)}."
+    return [note] if keys else []
 
 
 def check_limits(config: Config, clients: int, classes: int = 1) -> None:

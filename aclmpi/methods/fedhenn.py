@@ -38,4 +38,10 @@ class FedHenn(RoundMethod):
         return [own, *super().outputs()]
 
 
-METHOD = Method(local, FedHenn, check_model=check_representation, joinable=FedHenn.also_yields)
+METHOD = Method(
+    local,
+    FedHenn,
+    check_model=check_representation,
+    joinable=FedHenn.also_yields,
+    reads=("fed.alignment",),
+)

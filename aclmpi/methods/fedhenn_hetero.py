@@ -57,4 +57,6 @@ class FedHennHetero(RoundMethod):
         return self.personal.get(client, self.trainer(client).initial)
 
 
-METHOD = Method(plan, FedHennHetero, needs, check_representation, shares_weights=False)
+METHOD = Method(
+    plan, FedHennHetero, needs, check_representation, shares_weights=False, reads=("fed.alignment",)
+)

@@ -25,4 +25,6 @@ class FedRep(RoundMethod):
         return LocalObjective([head, Phase(self.config.body_epochs, self.scopes.shared)])
 
 
-METHOD = Method(local, FedRep, check_model=lambda model, *_: head_places(model))
+METHOD = Method(
+    local, FedRep, check_model=lambda model, *_: head_places(model), reads=("fed.body_epochs",)
+)

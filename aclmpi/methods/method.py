@@ -36,6 +36,7 @@ class Method:
     )
     recommends: bool = False  # whether its groups are advice on who should train together
     groups_from_training: bool = False
+    reads: tuple[str, ...] = ()  # keys or sections that few other methods have a use for
     preference: int = 0  # of a run's methods, the highest answers when none is named
 
     def outputs(self, name: str) -> tuple[str, ...]:

@@ -1,12 +1,9 @@
 """Models that aclmpi did not write: the user's own, and torchvision's."""
 
-import importlib
 import inspect
-import os
-import sys
+import re
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -14,31 +11,19 @@ from torch import Tensor, nn
 from aclmpi.config import ModelConfig
 from aclmpi.errors import InputError, listing, suggest
 from aclmpi.models.networks import Shape
+from aclmpi.models.state import load_state
+from aclmpi.plugins import Code, blamed, brief
+
+DOTTED = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])")
 
 
-def own_model(config: ModelConfig, shape: Shape, classes: int, fetch: bool) -> nn.Module:
+def own_model(
+    config: ModelConfig, shape: Shape, classes: int, fetch: bool, code: Code
+) -> nn.Module:
     """`package.module:function`, called as `function(input_shape, classes)`."""
-    module_name, _, function_name = config.name.partition(":")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        module = importlib.import_module(module_name)
-    except Exception as error:
-        raise InputError(
-            f"model.name {config.name}: cannot import {module_name} ({_brief(error)}). "
-            "Install it, run from its folder, or add that folder to PYTHONPATH."
-        ) from None
-    function = getattr(module, function_name, None)
-    if not callable(function):
-        known = [name for name, item in vars(module).items() if callable(item)]
-        raise InputError(f"{module_name} has no '{function_name}'. {suggest(function_name, known)}")
-    try:
+    function, short = code.find(config.name), config.name.partition(":")[2]
+    with blamed(f"model.name {config.name}", f"It is called as {short}({shape}, {classes})."):
         model = function(shape, classes) if inspect.signature(function).parameters else function()
-    except Exception as error:
-        raise InputError(
-            f"model.name {config.name} failed ({_brief(error)}). "
-            f"It is called as {function_name}({shape}, {classes})."
-        ) from None
     if not isinstance(model, nn.Module):
         raise InputError(f"{config.name} returned {type(model).__name__}. Return an nn.Module.")
     if config.pretrained is True:
@@ -80,6 +65,7 @@ def torchvision_model(
     options: dict[str, Any] = {"num_classes": classes} if classes else {}
     if name in ("googlenet", "inception_v3"):
         options |= {"aux_logits": False, "init_weights": True}
+        options["transform_input"] = config.pretrained is True  # as those weights were trained
     model = models.get_model(name, **options)
     if fetch and config.pretrained is True:
         try:
@@ -88,7 +74,7 @@ def torchvision_model(
             )
         except (OSError, RuntimeError) as error:
             raise InputError(
-                f"Could not download torchvision's weights for {name} ({_brief(error)}). "
+                f"Could not download torchvision's weights for {name} ({brief(error)}). "
                 "Set model.pretrained to a .safetensors file, or to hf:OWNER/NAME."
             ) from None
         _load_matching(model, state, f"torchvision's {name}")
@@ -106,14 +92,14 @@ def _load_pretrained(model: nn.Module, source: str) -> None:
             path = hf_hub_download(source.removeprefix("hf:"), "model.safetensors")
         except Exception as error:
             raise InputError(
-                f"Could not download {source} ({_brief(error)}). Check the name; on a node "
+                f"Could not download {source} ({brief(error)}). Check the name; on a node "
                 "without internet, copy the Hugging Face cache there first."
             ) from None
     try:
         state = load_file(path)
     except (OSError, SafetensorError) as error:
         raise InputError(
-            f"Cannot read the weights {source} ({_brief(error)}). "
+            f"Cannot read the weights {source} ({brief(error)}). "
             "model.pretrained takes true, a .safetensors file, or hf:OWNER/NAME."
         ) from None
     _load_matching(model, state, source)
@@ -121,38 +107,17 @@ def _load_pretrained(model: nn.Module, source: str) -> None:
 
 def _load_matching(model: nn.Module, state: dict[str, Tensor], source: str) -> None:
     """Every parameter must be there, but for the last layer's: its classes may be other ones."""
-    own = model.state_dict()
+    own = model.state_dict(keep_vars=True)
+    # DenseNets were published with names such as norm.1, which modules may no longer have.
+    state = {DOTTED.sub(r"\1\2", k): v for k, v in state.items()} | state
     fitting = {k: v for k, v in state.items() if k in own and v.shape == own[k].shape}
-    names = [name for name, _ in model.named_parameters()]
-    head = names[-1].rpartition(".")[0] if names else ""
-    lacking = [n for n in names if n not in fitting and n.rpartition(".")[0] != head]
+    names, loaded = dict(model.named_parameters()), {id(own[name]) for name in fitting}
+    head = [*names][-1].rpartition(".")[0] if names else ""
+    # Tied tensors are saved under one of their names.
+    lacking = [n for n, p in names.items() if id(p) not in loaded and n.rpartition(".")[0] != head]
     if lacking or not fitting:
         raise InputError(
             f"The weights of {source} do not fit this model: they lack "
             f"{listing(lacking or names, 3)}. Use weights from the same architecture."
         )
-    model.load_state_dict(fitting, strict=False)
-
-
-def checked(model: nn.Module, name: str, shape: Shape, classes: int) -> nn.Module:
-    """Refuse now a model that would fail at its first step."""
-    try:
-        with torch.no_grad():
-            output = model.float().eval()(torch.zeros(2, *shape))
-    except Exception as error:
-        raise InputError(
-            f"Model {name} cannot take inputs of shape {('n', *shape)} ({_brief(error)}). "
-            "Change the model, or the size of the inputs."
-        ) from None
-    if not isinstance(output, Tensor) or output.shape != (2, classes):
-        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-        raise InputError(
-            f"Model {name} returns {found} for 2 examples. It must return logits, (2, {classes})."
-        )
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise InputError(f"Model {name} has nothing to train. Leave some parameters unfrozen.")
-    return model.train()
-
-
-def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    load_state(model, fitting, strict=False)

@@ -14,6 +14,8 @@ from aclmpi.models.state import State
 
 WIDTH = 96
 HIDDEN_DROPOUT = 0.1
+# In deviations. A network's inputs level off towards this, so that an outlier cannot carry it away.
+SOFT_LIMIT = 3.0
 # A client's weights see few examples. This multiplies them, and so their learning rate.
 OWN_GAIN = 3.0
 # An example's random numbers choose its dropout masks from a table, so that they do not depend
@@ -84,6 +86,7 @@ class TableNetwork(Personal):
     def forward(self, x: Tensor, clients: Tensor, draws: Tensor | None = None) -> Tensor:
         spread = (x.index_select(1, self.columns) - self.starts).mul_(self.slopes).clamp_(0, 1)
         spread -= (-self.starts * self.slopes).clamp(0, 1)  # so that a dropped input is average
+        x = x * (1 + (x / SOFT_LIMIT).square()).rsqrt()
         kept: tuple[Tensor | float, ...] = (1.0, 1.0)
         if draws is not None:
             chosen = (draws * MASKS).long().clamp_(max=MASKS - 1)
@@ -128,6 +131,7 @@ class Blend(Personal):
 
     shares: Tensor
     bins: Tensor
+    ranges: Tensor
     firmness: Tensor  # the prior's precision for each of `own`, in units of the loss
 
     def __init__(
@@ -139,6 +143,10 @@ class Blend(Personal):
         self.parts = nn.ModuleList([*networks, Hierarchy(inputs, outputs, groups, own_slopes)])
         self.register_buffer("shares", torch.zeros(count + 1))
         self.register_buffer("bins", torch.as_tensor(bins, dtype=torch.float32))
+        ranges = np.array([[-np.inf], [np.inf]], np.float32).repeat(inputs, 1)
+        for column in np.unique(bins[:, 0]):
+            ranges[:, int(column)] = bins[bins[:, 0] == column][[0, -1], [1, 2]]
+        self.register_buffer("ranges", torch.from_numpy(ranges), persistent=False)
         self.register_buffer("firmness", torch.zeros(len(self.own())))
 
     @classmethod
@@ -152,10 +160,15 @@ class Blend(Personal):
         blend.load_state_dict(state)
         return blend.eval()
 
+    def bounded(self, x: Tensor) -> Tensor:
+        """Within the training range of each column that has bins: nothing is known beyond it."""
+        return torch.minimum(torch.maximum(x, self.ranges[0]), self.ranges[1])
+
     def own(self) -> dict[str, nn.Parameter]:
         return {name: value for name, value in self.named_parameters() if ".own_" in name}
 
     def forward(self, x: Tensor, clients: Tensor, draws: Tensor | None = None) -> Tensor:
+        x = self.bounded(x)
         return torch.stack([part(x, clients) for part in self.parts], 2) @ self.shares
 
 

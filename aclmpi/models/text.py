@@ -41,11 +41,6 @@ def bag_mlp(shape: Shape, classes: int, text: Tokens, hidden: Sequence[int]) -> 
     return nn.Sequential(BagOfWords(text), *mlp((width,), classes, hidden).children())
 
 
-class _Recurrent(nn.LSTM):
-    def flatten_parameters(self) -> None:
-        """On a GPU this would move the weights out of the buffer that the trainer updates."""
-
-
 class Lstm(nn.Module):
     """LEAF's Sent140 network. Other features join the last state, before the dense layer."""
 
@@ -53,7 +48,7 @@ class Lstm(nn.Module):
         super().__init__()
         self.length = text.length
         self.embedding = nn.Embedding(text.size, WIDTH, padding_idx=PADDING)
-        self.lstm = _Recurrent(WIDTH, WIDTH, LAYERS, batch_first=True)
+        self.lstm = nn.LSTM(WIDTH, WIDTH, LAYERS, batch_first=True)
         self.dense = mlp((WIDTH + shape[0] - text.length,), classes, [DENSE])
 
     def forward(self, x: Tensor) -> Tensor:

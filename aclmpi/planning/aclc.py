@@ -6,6 +6,8 @@ from aclmpi.planning.grouping import Grouping
 from aclmpi.planning.modularity import numbered
 
 TOLERANCE = 1e-6
+# Above this, groups × clients², the greedy medians are kept. That is 50 groups of 2,000 clients.
+MAX_SWAP_WORK = 2 * 10**8
 
 
 def by_clustering(
@@ -42,13 +44,15 @@ def distances(rows: np.ndarray) -> np.ndarray:
 def k_median(distance: np.ndarray, count: int) -> list[int]:
     """Medians chosen greedily, then swapped one at a time: within 5× of the best (Arya et al.)."""
     medians: list[int] = []
-    nearest = np.full(len(distance), np.inf)
+    nearest, costs = np.full(len(distance), distance.max()), distance.sum(1)
     for _ in range(count):
-        costs = np.minimum(distance, nearest).sum(1)
         costs[medians] = np.inf
-        medians.append(int(costs.argmin()))
-        nearest = np.minimum(nearest, distance[medians[-1]])
-    improved = True
+        medians.append(int(costs.round(9).argmin()))
+        closer = np.flatnonzero(distance[medians[-1]] < nearest)
+        costs -= np.minimum(distance[:, closer], nearest[closer]).sum(1)
+        nearest[closer] = distance[medians[-1], closer]
+        costs += np.minimum(distance[:, closer], nearest[closer]).sum(1)
+    improved = count * distance.size <= MAX_SWAP_WORK
     while improved:
         improved = False
         for place in range(count):

@@ -30,10 +30,11 @@ def group_rows(
     bundles = max(min(MAX_BUNDLES, (size + 1) // 2), count or 1)
     found = []
     for _ in range(tries or int(np.clip(2000 // size, 1, 8))):
-        bundle = _bundled(weights, bundles, rng)
-        sums = _group_sums(weights, bundle)
-        matrix = modularity_matrix(sums @ sums.T)
-        groups = best_of(matrix, [np.arange(bundles)] * 2, count, rng)[bundle]
+        groups = _bundled(weights, bundles, rng)
+        if bundles <= MAX_BUNDLES:  # more are there only because as many groups are wanted
+            sums = _group_sums(weights, groups)
+            matrix = modularity_matrix(sums @ sums.T)
+            groups = best_of(matrix, [np.arange(bundles)] * 2, count, rng)[groups]
         found.append(_move_clients(weights, groups, keep_count=count is not None))
     return max(found, key=lambda groups: round(row_modularity(weights, groups), 9))
 
@@ -65,7 +66,8 @@ def _move_clients(weights: np.ndarray, groups: np.ndarray, keep_count: bool) -> 
     degrees = (weights @ everyone.astype(weights.dtype)).astype(np.float64)
     selves = np.einsum("ij,ij->i", weights, weights) - degrees**2 / total
     margins = 1e-6 * degrees
-    for _ in range(MAX_SWEEPS):
+    # Many groups get fewer sweeps, so that they take no longer than MAX_BUNDLES would.
+    for _ in range(int(np.clip(MAX_SWEEPS * MAX_BUNDLES // (groups.max() + 1), 1, MAX_SWEEPS))):
         groups = numbered(groups)
         count = int(groups.max()) + 1
         slots = count if keep_count else max(count, min(count + 8, MAX_BUNDLES))

@@ -34,8 +34,8 @@ def refine(
     if count is None:
         return groups
     groups = _merge(matrix, groups, count)
-    while groups.max() + 1 < count:
-        groups = _split(matrix, groups, rng)
+    if groups.max() + 1 < count:
+        groups = _split(matrix, groups, count, rng)
     return _move(matrix, groups, rng, keep_count=True)
 
 
@@ -94,16 +94,26 @@ def _merge(matrix: np.ndarray, groups: np.ndarray, count: int | None) -> np.ndar
     return numbered(groups)
 
 
-def _split(matrix: np.ndarray, groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Cut in two the group that loses least by it, along its leading eigenvector."""
-    options = []
-    for group in np.flatnonzero(np.bincount(groups) > 1):
-        inside = np.flatnonzero(groups == group)
+def _split(
+    matrix: np.ndarray, groups: np.ndarray, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Until there are `count`, halve the group that loses least, along its leading eigenvector."""
+
+    def cuts(inside: np.ndarray) -> list[tuple[float, list[int], list[int]]]:
+        if len(inside) < 2:
+            return []
         block = matrix[np.ix_(inside, inside)]
         leading = np.linalg.eigh(block - np.diag(block.sum(1)))[1][:, -1]
         side = np.zeros(len(inside), np.int64)
         side[np.argsort(leading.round(9), kind="stable")[len(inside) // 2 :]] = 1
-        side = _move(block, side, rng, keep_count=True)
-        options.append(groups.copy())
-        options[-1][inside[side == 1]] = groups.max() + 1
-    return numbered(max(options, key=lambda option: round(modularity(matrix, option), 11)))
+        leaves = _move(block, side, rng, keep_count=True) == 1
+        loss = round(2 * float(block[np.ix_(leaves, ~leaves)].sum()), 11)
+        return [(loss, inside[~leaves].tolist(), inside[leaves].tolist())]
+
+    groups, first = groups.copy(), int(groups.max()) + 1
+    options = [cut for group in range(first) for cut in cuts(np.flatnonzero(groups == group))]
+    for number in range(first, count):
+        options.remove(best := min(options))
+        groups[best[2]] = number
+        options += cuts(np.array(best[1])) + cuts(np.array(best[2]))
+    return numbered(groups)

@@ -10,6 +10,8 @@ from aclmpi.errors import listing
 from aclmpi.planning.grouping import Grouping, mean_weights
 from aclmpi.storage.folder import RunFolder
 
+MAX_WHOLE, KEPT_ROWS = 1000, 300
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -49,7 +51,7 @@ def from_grouping(
 
 
 def save_plans(folder: RunFolder, plans: dict[str, Plan], arrays: dict[str, np.ndarray]) -> None:
-    arrays, records = dict(arrays), {}
+    arrays, records = _sampled(arrays, len(next(iter(plans.values())).groups)), {}
     for method, plan in plans.items():
         for part in ("data", "indices", "indptr"):
             arrays[f"{method}/model_weights/{part}"] = getattr(plan.weights, part)
@@ -65,6 +67,16 @@ def save_plans(folder: RunFolder, plans: dict[str, Plan], arrays: dict[str, np.n
         }
     folder.write_arrays("plan.npz", arrays)
     folder.write("plan.json", {"methods": records})
+
+
+def _sampled(arrays: dict[str, np.ndarray], clients: int) -> dict[str, np.ndarray]:
+    """Matrices of clients by clients are only looked at, so a large one keeps some of its rows."""
+    if clients <= MAX_WHOLE:
+        return dict(arrays)
+    rows = np.linspace(0, clients - 1, KEPT_ROWS).round().astype(np.int64)
+    square = [name for name in arrays if name.rpartition("/")[2] in ("divergence", "weights")]
+    square = [name for name in square if not name.startswith("warm-up/")]
+    return arrays | {name: arrays[name][rows] for name in square} | {"rows": rows}
 
 
 def load_plans(folder: RunFolder) -> dict[str, Plan]:

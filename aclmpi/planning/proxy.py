@@ -110,7 +110,7 @@ class Proxy:
         # The overall covariance stands in where too few classes have two examples in a client.
         within = (second - between + 10 * overall) / (examples - filled + 10)
         shrinkage = max(SHRINKAGE, width / (width + examples - filled))
-        level = max(np.trace(within) / width, 1e-9)
+        level = max(np.trace(within) / width, 1e-5)
         within = (1 - shrinkage) * within + shrinkage * level * np.eye(width)
         whiten = np.linalg.inv(np.linalg.cholesky(within)).T
         signal = np.einsum(

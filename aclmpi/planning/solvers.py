@@ -3,7 +3,13 @@
 import warnings
 from typing import Any, NamedTuple
 
+import threadpoolctl
+
 from aclmpi.errors import InputError
+
+MAX_SECONDS = 600.0
+# An interior-point step on the SDP of N clients factors a dense matrix of side N²/2.
+MAX_INTERIOR_POINT = 60
 
 
 class Solver(NamedTuple):
@@ -46,11 +52,19 @@ def solve(problem: Any, solver: str, accuracy: float) -> str:
     """The status, in cvxpy's words. The caller must still check the solution."""
     import cvxpy
 
-    options = {"eps_abs": accuracy, "eps_rel": accuracy} if solver == "scs" else {}
+    options: dict[str, Any] = {"eps_abs": accuracy, "eps_rel": accuracy}
+    options["time_limit_secs"], failures = MAX_SECONDS, [cvxpy.SolverError]
+    if solver == "mosek":
+        import mosek
+
+        pools = [pool["num_threads"] for pool in threadpoolctl.threadpool_info()]
+        limits = {"MSK_DPAR_OPTIMIZER_MAX_TIME": MAX_SECONDS}
+        options = {"mosek_params": limits | {"MSK_IPAR_NUM_THREADS": min(pools, default=1)}}
+        failures.append(mosek.Error)  # which cvxpy lets through
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # it repeats the status
         try:
             problem.solve(solver=solver.upper(), **options)
-        except cvxpy.SolverError:
+        except tuple(failures):
             return "solver_error"
     return str(problem.status)

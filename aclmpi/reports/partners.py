@@ -14,23 +14,24 @@ MAX_NODES = 48
 
 def partners(run: StoredRun, method: str, groups: np.ndarray) -> dict[str, Any]:
     """The graph and the heat maps, of at most MAX_DRAWN clients spread evenly over the groups."""
-    order = np.argsort(groups, kind="stable")
-    drawn = _spread(order, MAX_DRAWN)
+    stored = run.arrays("plan.npz", "rows").get("", np.arange(len(groups)))
+    rows = _spread(np.argsort(groups[stored], kind="stable"), MAX_DRAWN)
+    drawn = stored[rows]
     # A method that finds a divergence and weights of its own stores them under its name.
     names, own = [run.clients[i] for i in drawn], run.arrays("plan.npz", f"{method}/divergence")
     prefix = f"{method}/" if own else ""
     page = {
         "drawn": len(drawn),
-        "of": len(order),
+        "of": len(groups),
         "divergence": None,
         "name": run.plans[method].get("divergence"),
     }
     if page["name"]:
-        matrix = (own or run.arrays("plan.npz", "divergence"))[""][np.ix_(drawn, drawn)]
+        matrix = (own or run.arrays("plan.npz", "divergence"))[""][np.ix_(rows, drawn)]
         page["divergence"] = figures.heat_map(matrix, groups[drawn], names, "Oranges")
     page["optimal"] = bool(run.plans[method].get("capacity"))
     if page["optimal"]:
-        weights = run.arrays("plan.npz", f"{prefix}weights")[""][drawn]
+        weights = run.arrays("plan.npz", f"{prefix}weights")[""][rows]
     elif METHODS[method].groups_from_training:
         together = (groups[drawn, None] == groups) * run.label_counts.sum(1)
         weights = together / together.sum(1, keepdims=True)

@@ -1,6 +1,8 @@
 """Files that appear whole or not at all."""
 
 import contextlib
+import errno
+import fcntl
 import hashlib
 import json
 import os
@@ -10,6 +12,22 @@ from typing import IO, Any
 
 from aclmpi.errors import InputError, RunError
 
+# What Lustre, NFS and Cray's DVS answer where they are mounted without locks.
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)
+UNWRITABLE = (errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP)
+
+
+@contextlib.contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[None]:
+    """Where the file system has locks. Without `wait`, may raise BlockingIOError."""
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError as error:
+            if error.errno not in NO_LOCKS:
+                raise
+        yield
+
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
@@ -18,7 +36,7 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         blocked = PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError
-        if isinstance(error, blocked | FileNotFoundError):
+        if isinstance(error, blocked | FileNotFoundError) or error.errno in UNWRITABLE:
             raise InputError(
                 f"Cannot write {path}: {error.strerror}. Choose another --out."
             ) from None
@@ -30,6 +48,8 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def atomically(path: Path) -> Iterator[IO[bytes]]:
+    if path.exists() and not path.is_file():
+        raise InputError(f"Cannot write {path}: it is a folder or a device. Choose another --out.")
     partial = path.with_name(f".{path.name}.partial")
     try:
         with writing(path):
@@ -60,7 +80,7 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError:
+    except (ValueError, RecursionError):
         raise InputError(f"{path} is damaged. Restore it from a copy, or run again.") from None
 
 

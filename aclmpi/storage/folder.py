@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import yaml
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from scipy.sparse import csr_array
@@ -21,7 +20,7 @@ from torch import Tensor
 from aclmpi.config import Config, differences
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
-from aclmpi.storage.files import atomically, read_json, write_bytes, write_json, writing
+from aclmpi.storage.files import atomically, locked, read_json, write_bytes, write_json, writing
 
 FORMAT = 2
 CONTENTS = (
@@ -29,6 +28,12 @@ CONTENTS = (
     *("models", "checkpoints", "tensorboard", "report.html", "test_rows.csv", "scaling.csv"),
     "records.npz",
 )
+CONSTANTS = "models/constants.safetensors"
+REQUIRED = {
+    "run.json": ("command", "config", "clients", "label_counts", "test_sizes", "encoding"),
+    "results.json": ("clients", "methods", "seconds", "environment"),
+    "plan.json": ("methods",),
+}
 # These change where or how fast a run goes, and not what it computes.
 FREE_ON_RESUME = (
     "data.path",
@@ -52,7 +57,13 @@ class RunFolder:
         return self.path / "models" / method / f"{number}.safetensors"
 
     def model(self, method: str, number: int) -> dict[str, Tensor]:
-        path = self.model_path(method, number)
+        return self._tensors(self.model_path(method, number))
+
+    def constants(self) -> dict[str, Tensor]:
+        """What the files of models that are not built in leave out."""
+        return self._tensors(self.path / CONSTANTS) if self.has(CONSTANTS) else {}
+
+    def _tensors(self, path: Path) -> dict[str, Tensor]:
         try:
             return load_file(path)
         except (OSError, SafetensorError):
@@ -61,11 +72,19 @@ class RunFolder:
     def read(self, name: str) -> Any:
         stored = read_json(self.path / name)
         if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
-            raise InputError(f"{self.path / name} was not written by aclmpi. Name a run folder.")
+            raise InputError(
+                f"{self.path / name} is damaged, or was not written by aclmpi. Restore it from a "
+                "copy, or name another folder."
+            )
         if stored["format"] > FORMAT:
             raise InputError(
                 f"{self.path} has format {stored['format']}, and this aclmpi reads up to "
                 f"{FORMAT}. Upgrade aclmpi."
+            )
+        if lacking := [key for key in REQUIRED.get(name, ()) if not stored.get(key)]:
+            raise InputError(
+                f"{self.path / name} is damaged: it lacks '{lacking[0]}'. Restore it from a copy, "
+                "or run again."
             )
         return stored
 
@@ -112,19 +131,28 @@ class RunFolder:
             )
 
 
+def _earlier_ways(stored: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """What a run did before there was a key for it, where the key's default now differs."""
+    ways: dict[str, dict[str, Any]] = {"plan": {"pooling": "groups"}, "data": {}}
+    if stored["data"]["source"] == "table":
+        ways["data"]["min_count"] = 1
+    return {s: {k: v for k, v in own.items() if k not in stored[s]} for s, own in ways.items()}
+
+
 def stored_config(record: dict[str, Any]) -> Config:
-    """Before `plan.pooling`, every run pooled by groups."""
     config = record["config"]
-    return Config.model_validate(config | {"plan": {"pooling": "groups"} | config["plan"]})
+    ways = _earlier_ways(config)
+    return Config.model_validate(config | {s: config[s] | own for s, own in ways.items()})
 
 
 def settled(config: Config, folder: RunFolder) -> Config:
-    """Such a run also goes on by groups, unless its config says otherwise."""
-    if config.plan.pooling != "auto" or not folder.has("run.json"):
-        return config
-    if "pooling" in folder.read("run.json")["config"]["plan"]:
-        return config
-    return config.model_copy(update={"plan": config.plan.model_copy(update={"pooling": "groups"})})
+    """Such a run also goes on in its way, unless its config says otherwise."""
+    stored = folder.read("run.json")["config"] if folder.has("run.json") else None
+    for name, own in _earlier_ways(stored).items() if stored else ():
+        section = getattr(config, name)
+        unset = {key: value for key, value in own.items() if key not in section.model_fields_set}
+        config = config.model_copy(update={name: section.model_copy(update=unset)})
+    return config
 
 
 def config_changes(record: dict[str, Any], config: Config) -> list[str]:
@@ -143,16 +171,12 @@ def _data_changes(record: dict[str, Any], data: dict[str, Any]) -> list[str]:
     if record["public"] != data["public"]:
         changes.append("the alignment file changed")
     # A table's scales are shared, so one changed cell changes every client's digest.
-    if record["encoding"]["reader"] != data["encoding"]["reader"]:
-        was, now = (
-            {f["name"]: f for f in d["encoding"]["reader"].get("features", [])}
-            for d in (record, data)
-        )
-        changes += [
-            f"column '{name}' changed" for name in was | now if was.get(name) != now.get(name)
-        ]
-        if record["encoding"]["reader"].get("text") != data["encoding"]["reader"].get("text"):
-            changes.append("the texts changed")
+    readers = [d["encoding"]["reader"] for d in (record, data)]
+    was, now = ({f["name"]: f for f in reader.get("features", [])} for reader in readers)
+    altered = [n for n in was | now if n not in was or differences(was[n], now.get(n, {}))]
+    changes += [f"column '{name}' changed" for name in altered]
+    if readers[0].get("text") != readers[1].get("text"):
+        changes.append("the texts changed")
     return changes or [f"the data of client '{n}' changed" for n in old if old[n] != new[n]]
 
 
@@ -175,17 +199,19 @@ def claimed(path: Path, resume: bool, world: World) -> Iterator[RunFolder]:
 
 @contextlib.contextmanager
 def _claim(path: Path, resume: bool) -> Iterator[None]:
-    lock = FileLock(path / ".lock", timeout=0)
-    with writing(path):
-        created = [folder for folder in (path, *path.parents) if not folder.exists()]
-        path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(
-                f"Another job is using {path}. Wait for it to end, or choose another --out."
-            ) from None
-    try:
+    with contextlib.ExitStack() as stack:
+        with writing(path):
+            if path.exists() and not path.is_dir():
+                raise InputError(f"{path} is not a folder. Name a folder in --out.")
+            created = [folder for folder in (path, *path.parents) if not folder.exists()]
+            path.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(locked(path / ".lock", wait=False))
+            except BlockingIOError:
+                raise InputError(
+                    f"Another job is using {path}. Wait for it to end, or choose another --out."
+                ) from None
+        stack.callback(_remove_unused, path, created)
         found = [name for name in CONTENTS if (path / name).exists()]
         if found and "run.json" not in found:
             raise InputError(f"{path} already holds {listing(found)}. Choose another --out.")
@@ -194,10 +220,11 @@ def _claim(path: Path, resume: bool) -> Iterator[None]:
                 f"{path} already holds a run. Choose another --out, or go on with --resume."
             )
         yield
-    finally:
-        with contextlib.suppress(OSError):
-            if created and not (path / "run.json").exists():
-                (path / ".lock").unlink(missing_ok=True)
-                for folder in created:
-                    folder.rmdir()
-        lock.release()
+
+
+def _remove_unused(path: Path, created: list[Path]) -> None:
+    with contextlib.suppress(OSError):
+        if created and not (path / "run.json").exists():
+            (path / ".lock").unlink(missing_ok=True)
+            for folder in created:
+                folder.rmdir()

@@ -75,9 +75,17 @@ def test_paths_follow_the_file_and_overrides_the_working_directory(tmp_path):
         ("data: [digits", "line 1.*not valid YAML"),
         ("data: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("data: &a {split: *a}", "nested"),
+        ("data: digits\ntrain.lr: 3", "'train.lr' has a dot.*Write 'train:'"),
+        ("data:\n  source: digits\n\tclients: 3", "Line 3 is indented with a tab"),
+        ("seed: " + "[" * 5000, "nested 20 deep"),
+        (
+            "- &a0 [x, x]\n" + "".join(f"- &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)),
+            "limit of 100,000 values",
+        ),
         ("seed: 1", "'data' is required"),
         ("", "holds no keys"),
     ],
+    ids=lambda text: text[:40],
 )
 def test_mistakes_are_named(text, message):
     with pytest.raises(InputError, match=message):

@@ -4,11 +4,10 @@ import re
 import unicodedata
 from pathlib import Path
 
-import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
-from tables import HEADER, as_text, loaded, patients, save
+from tables import HEADER, as_text, loaded, patients, same_as_clean, save
 
 from aclmpi import InputError
 from aclmpi.data.table import sheets
@@ -16,15 +15,6 @@ from aclmpi.data.table import sheets
 ROWS = patients()
 CLEAN = as_text(ROWS)
 COMMAS = [[*row[:2], row[2].replace(".", ","), *row[3:]] for row in ROWS]
-
-
-def same_as_clean(found):
-    save(ROWS, path="clean.csv")
-    clean = loaded(path="clean.csv")
-    assert [name.casefold() for name in found.names] == ["nord", "süd", "west"]
-    for part in ("train", "test"):
-        for ours, theirs in zip(getattr(found, part), getattr(clean, part), strict=True):
-            np.testing.assert_array_equal(ours, theirs)
 
 
 def with_cell(column, value, row=3, rows=ROWS):
@@ -130,7 +120,7 @@ def test_inputs_by_hand_from_training_statistics_only():
         ["b", "0", "P", "TEST", "1"],
     ]
     save(rows, header)
-    found = loaded(test_column="part")
+    found = loaded(test_column="part", min_count=1)
     assert found.encoding.labels == [1, 9, 10] and found.train.y.tolist() == [1, 0, 2]
     # kind: missing, p, q; then x standardised by mean 2 and deviation 1; then x is missing.
     assert found.train.x.tolist() == [[0, 1, 0, -1, 0], [1, 0, 0, 0, 1], [0, 0, 1, 1, 0]]
@@ -197,11 +187,11 @@ def test_mixed_encodings_are_refused():
         loaded()
 
 
-def test_a_label_that_looks_continuous():
+def test_a_label_with_many_values_is_a_number_unless_said_otherwise():
     save(ROWS)
-    for label in ("dose", "age"):
-        with pytest.raises(InputError, match=f"'{label}' looks continuous"):
-            loaded(label=label)
+    assert [loaded(label=label).encoding.coding.task for label in ("dose", "age")] == [
+        "regression"
+    ] * 2
     assert len(loaded(label="age", categorical=["age"]).encoding.labels) > 20
 
 

@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from filelock import FileLock
 
 from aclmpi.app.study.definition import Claim, Experiment, Study
 from aclmpi.app.study.findings import Row, judge, paired_seeds, rows_of
 from aclmpi.methods.registry import METHODS
 from aclmpi.reports import figures
 from aclmpi.reports.partners import partners
-from aclmpi.storage.files import write_bytes, writing
+from aclmpi.storage.files import locked, write_bytes, writing
 from aclmpi.storage.spreadsheet import write_csv
 from aclmpi.storage.stored import StoredRun
 
@@ -37,7 +36,7 @@ def write_page(study: Study, out: Path, failures: dict[str, str]) -> dict[str, l
     """Covers every finished run in `out`. Returns each experiment's tables."""
     with writing(out):
         out.mkdir(parents=True, exist_ok=True)
-        with FileLock(out / ".lock"):  # several jobs may each run a part of one study
+        with locked(out / ".lock"):  # several jobs may each run a part of one study
             return _write(study, out, failures)
 
 

@@ -8,6 +8,7 @@ from aclmpi.app.run import run
 from aclmpi.app.study.definition import Experiment, Study
 from aclmpi.app.study.findings import other_settings
 from aclmpi.distributed.guard import guard
+from aclmpi.distributed.signals import StopRequests
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing, suggest
 from aclmpi.storage.folder import RunFolder
@@ -27,7 +28,7 @@ def run_all(
     out: Path,
     world: World,
     console: Console,
-    stop: list[int],
+    stop: StopRequests,
 ) -> dict[str, str]:
     """Collective. Seed by seed, so that a study that is cut short has every row.
 

@@ -3,9 +3,11 @@
 import contextlib
 import csv
 import io
+import itertools
 import json
 from collections import Counter
 from collections.abc import Container, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,11 +15,13 @@ import numpy as np
 
 from aclmpi.data.formats import damaged, opened
 from aclmpi.errors import InputError
-from aclmpi.text import decode
+from aclmpi.memory import check_room, free_bytes
+from aclmpi.text import UNICODE, decode
 
 CLASSES = {"femnist": 62, "sent140": 2}
 SIDE = 28
 HEAD_BYTES = 2**20
+PARSED_SIZE = 4  # the memory that a file takes while it is read, over its size
 # The fields of a line are polarity, id, date, query, user and text. LEAF drops the first.
 CSV_FIELDS, USER, TEXT = 6, 4, 5
 POLARITIES = {"0": 0, "2": None, "4": 1}
@@ -67,7 +71,11 @@ def read_users(path: Path, source: str, wanted: Container[str] | None = None) ->
 
 
 def _bytes(path: Path) -> bytes:
+    most = free_bytes() // PARSED_SIZE
     with opened(path) as file:
+        size = sum(map(len, itertools.islice(iter(partial(file.read, 2**20), b""), most >> 20 | 1)))
+        check_room(PARSED_SIZE * (size + 2**21), f"Reading {path}", "Split it into smaller files")
+        file.seek(0)
         return file.read()
 
 
@@ -86,7 +94,7 @@ def _user_data(path: Path, source: str) -> dict[str, Any]:
         return entry
 
     try:
-        stored = json.loads(decode(_bytes(path), path), object_pairs_hook=packed)
+        stored = json.loads(decode(_bytes(path), path).text, object_pairs_hook=packed)
     except (ValueError, RecursionError) as error:
         raise damaged(path, error) from None
     if not (isinstance(stored, dict) and isinstance(stored.get("user_data"), dict)):
@@ -134,14 +142,8 @@ def _texts(x: list[Any], where: str) -> np.ndarray:
 
 def _tweets(path: Path) -> Iterator[tuple[str, str, int]]:
     """The user, text and label of each line, but for a header and the neutral tweets."""
-    data = _bytes(path)
-    try:
-        text = decode(data, path)
-    except InputError:
-        if b"\0" in data:
-            raise
-        text = data.decode("utf-8-sig", "replace")  # the original mixes encodings
-    del data
+    # The original mixes encodings, and is commonly read as Latin-1.
+    text = decode(_bytes(path), path, (*UNICODE, "cp1252", "latin_1")).text
     separator = max(",;\t", key=text[:10_000].count)
     lines = csv.reader(
         io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True

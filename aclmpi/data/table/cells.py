@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from aclmpi.config import DataConfig
-from aclmpi.data.names import tidy, value_key
+from aclmpi.data.names import one_yes_and_no, places_of, tidy, value_key
 from aclmpi.data.table.sheets import Sheet
-from aclmpi.errors import InputError
 
 MISSING = ("", "?", "na", "n/a", "nan", "null", "#n/a", "<na>")
 # Among numbers, these too can only mean that there is none.
@@ -54,9 +53,9 @@ class Words(NamedTuple):
     keys: list[str]
     spellings: list[str]
 
-    def numbered(self, keys: Iterable[str]) -> np.ndarray:
+    def numbered(self, keys: Collection[str]) -> np.ndarray:
         """Each row's place among `keys`, or −1."""
-        places = {key: place for place, key in enumerate(keys)}
+        places = places_of(keys)
         return np.array([places.get(key, -1) for key in self.keys], np.int64)[self.codes]
 
     def tally(self, rows: np.ndarray | slice = slice(None)) -> Counter[tuple[str, str]]:
@@ -85,6 +84,26 @@ def usual_spellings(tally: Counter[tuple[str, str]]) -> dict[str, list[str]]:
     for (key, spelling), _ in sorted(tally.items(), key=lambda item: (-item[1], item[0])):
         found.setdefault(key, []).append(spelling)
     return found
+
+
+def answers_merged(
+    tally: Counter[tuple[str, str]], name: str, notes: list[str]
+) -> Counter[tuple[str, str]]:
+    """With one key for no and one for yes, if the column has nothing else."""
+    counts: Counter[str] = Counter()
+    for (key, _), count in tally.items():
+        counts[key] += count
+    if not (usual := one_yes_and_no(counts)):
+        return tally
+    same = [f"{key} = {usual[key]}" for key in sorted(usual) if key != usual[key]]
+    notes.append(f"In '{name}', yes and no have several spellings: {', '.join(same)}.")
+    spellings = {key: found[0] for key, found in usual_spellings(tally).items()}
+    merged: Counter[tuple[str, str]] = Counter()
+    for key, count in counts.items():
+        merged[usual.get(key, key), spellings.get(usual.get(key, key)) or usual.get(key, "")] += (
+            count
+        )
+    return merged
 
 
 class Digits(NamedTuple):
@@ -132,13 +151,16 @@ def _mended(text: str) -> str:
 
 
 def numbers(
-    sheet: Sheet, key: str, column: Digits, marks: set[str], config: DataConfig
+    sheet: Sheet, key: str, column: Digits, marks: set[str], learnt: str, config: DataConfig
 ) -> np.ndarray:
-    """The values, NaN where missing. `marks` are the decimal marks that the file proves."""
+    """The values, NaN where missing. `marks` are the decimal marks that the file proves, and
+    `learnt` is the one that the training data proved, if any."""
     if column.other.any():
-        raise InputError(
-            f"{sheet.cell(key, column.other.argmax())}, where the rest are numbers. Correct it, "
-            "list it in data.missing, or list the column in data.categorical or data.ignore."
+        raise sheet.fault(
+            key,
+            column.other.argmax(),
+            ", where the rest are numbers. Correct it, "
+            "list it in data.missing, or list the column in data.categorical or data.ignore.",
         )
     if config.decimal:
         mark = "." if config.decimal == "point" else ","
@@ -146,18 +168,23 @@ def numbers(
         mark = "." if column.point.sum() >= column.comma.sum() else ","
     elif len(marks) == 1 and sheet.separator:
         (mark,) = marks
+    elif learnt and (sheet.separator not in (",", None) or matching(column.cells, r"\d,\d").any()):
+        mark = learnt
     else:
         unclear = matching(column.cells, r"\d,\d" if sheet.separator != ";" else r"\d[.,]\d")
         if (unclear := unclear & ~column.missing).any():
-            raise InputError(
-                f"{sheet.cell(key, unclear.argmax())}, which could be thousands or decimals. "
-                "Set data.decimal to point or comma, or write it so that it cannot be both."
+            raise sheet.fault(
+                key,
+                unclear.argmax(),
+                ", which could be thousands or decimals. "
+                "Set data.decimal to point or comma, or write it so that it cannot be both.",
             )
         mark = "."
     if (wrong := ~(column.missing | (column.point if mark == "." else column.comma))).any():
-        raise InputError(
-            f"{sheet.cell(key, wrong.argmax())}, where the decimal mark is '{mark}'. "
-            "Use one mark in the whole column."
+        raise sheet.fault(
+            key,
+            wrong.argmax(),
+            f", where the decimal mark is '{mark}'. Use one mark in the whole column.",
         )
     cells = pc.if_else(pa.array(column.missing), "nan", column.cells)
     grouping = "[, '’+]" if mark == "." else "[. '’+]"
@@ -167,5 +194,5 @@ def numbers(
         cells = pc.replace_substring(cells, ",", ".")
     values = cells.cast(pa.float64()).to_numpy()
     if (huge := np.abs(values) > LARGEST).any():
-        raise InputError(f"{sheet.cell(key, huge.argmax())}, which is too large. Correct it.")
+        raise sheet.fault(key, huge.argmax(), ", which is too large. Correct it.")
     return values

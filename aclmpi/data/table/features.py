@@ -7,9 +7,12 @@ import numpy as np
 
 from aclmpi.config import DataConfig
 from aclmpi.data.names import column_key
-from aclmpi.data.table.cells import Digits, Words, digits, numbers, words
+from aclmpi.data.table.cells import Digits, Words, digits, matching, numbers, words
 from aclmpi.data.table.sheets import Sheet
 from aclmpi.data.vocabulary import Vocabulary
+
+# Numbers whose mean and deviation add up to no more than this are fractions, not percentages.
+MAX_FRACTIONS = 1.5
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,8 @@ class Feature:
     """A number, standardised, or else one input for each of `categories` ("" is missing).
 
     A missing number is the mean, and is flagged by a second input if `flagged`. A category
-    that is not listed sets none of its column's inputs.
+    that is not listed sets none of its column's inputs. `percent` is the mean of the training
+    cells that had a percent sign.
     """
 
     key: str
@@ -26,6 +30,7 @@ class Feature:
     std: float = 1.0
     flagged: bool = False
     categories: list[str] | None = None
+    percent: float | None = None
 
     @property
     def width(self) -> int:
@@ -38,6 +43,7 @@ class Table:
 
     sheet: Sheet
     config: DataConfig
+    learnt_mark: str = ""
     _digits: dict[str, Digits] = field(default_factory=dict)
     _numbers: dict[str, np.ndarray] = field(default_factory=dict)
 
@@ -48,21 +54,51 @@ class Table:
 
     @cached_property
     def proven_marks(self) -> set[str]:
-        parsed = map(self.digits, self.sheet.columns)
+        named = {column_key(name or "") for name in (self.config.client, self.config.subject)}
+        parsed = map(self.digits, self.sheet.columns.keys() - named)
         return set().union(*(c.marks() for c in parsed if c.other.mean() < 0.5))
 
     def numbers(self, key: str) -> np.ndarray:
         if key not in self._numbers:
             self._numbers[key] = numbers(
-                self.sheet, key, self.digits(key), self.proven_marks, self.config
+                self.sheet, key, self.digits(key), self.proven_marks, self.learnt_mark, self.config
             )
         return self._numbers[key]
+
+    def percents(self, key: str) -> np.ndarray:
+        """Which cells have a percent sign."""
+        return matching(self.sheet.columns[key], "[%％]$") & ~self.digits(key).missing
+
+    def measures(self, key: str, percent: float | None, size: float = np.inf) -> np.ndarray:
+        """`numbers`, in the units of training data of about this `size`, and this `percent`.
+
+        A cell that shows 10% is saved as that in text, and as 0.1 in a workbook.
+        """
+        values, signed = self.numbers(key), self.percents(key)
+        plain = values[~signed & ~np.isnan(values)]
+        if percent is None and signed.any() and size <= MAX_FRACTIONS:
+            values, reading = np.where(signed, values / 100, values), "10% is read as 0.1"
+        elif percent is not None and len(plain) and _are_fractions(plain, percent):
+            values, reading = np.where(signed, values, values * 100), "0.1 is read as 10%"
+        else:
+            return values
+        note = f"{self.sheet.path.name}: in '{self.sheet.names[key]}', {reading}, as in training."
+        self.sheet.notes.extend({note} - {*self.sheet.notes})
+        return values
 
     def words(self, key: str) -> Words:
         return words(self.sheet.columns[key], self.config)
 
     def texts(self, rows: np.ndarray) -> list[str]:
         return self.sheet.columns[column_key(self.config.text or "")].take(rows).to_pylist()
+
+    def _values(self, feature: Feature) -> np.ndarray:
+        # A column of 0 and 1 may come back as no and yes.
+        if feature.std <= 0.5 >= abs(feature.mean - 0.5) and self.digits(feature.key).other.any():
+            places = self.words(feature.key).numbered(["0", "1", ""])
+            if (places >= 0).all():
+                return np.array([0, 1, np.nan])[places]
+        return self.measures(feature.key, feature.percent, abs(feature.mean) + feature.std)
 
     def encoded(
         self, features: list[Feature], rows: np.ndarray, text: Vocabulary | None
@@ -72,7 +108,7 @@ class Table:
         unseen, at = {}, 0
         for feature in features:
             if feature.categories is None:
-                values = self.numbers(feature.key)[rows]
+                values = self._values(feature)[rows]
                 x[:, at] = np.nan_to_num((values - feature.mean) / feature.std).clip(-1e6, 1e6)
                 if feature.flagged:
                     x[:, at + 1] = np.isnan(values)
@@ -86,6 +122,11 @@ class Table:
                     unseen[feature.name] = strangers
             at += feature.width
         return np.hstack([x, text.encoded(self.texts(rows))]) if text else x, unseen
+
+
+def _are_fractions(plain: np.ndarray, percent: float) -> bool:
+    as_they_are, enlarged = (abs(np.mean(plain) * factor - percent) for factor in (1, 100))
+    return enlarged < as_they_are or np.abs(plain).max() <= 1 < percent / 10
 
 
 # A table, some of its rows, and the client of each.

@@ -8,9 +8,10 @@ from aclmpi.config import DataConfig
 from aclmpi.data.encoding import Encoding, NewData
 from aclmpi.data.names import column_key
 from aclmpi.data.table.features import Feature, Table
+from aclmpi.data.table.files import read_sheet
 from aclmpi.data.table.outcomes import Outcome, labelled_rows
-from aclmpi.data.table.sheets import read_sheet
-from aclmpi.data.table.source import client_words
+from aclmpi.data.table.source import client_words, ends_in_totals
+from aclmpi.data.targets import Numbers
 from aclmpi.errors import InputError, listing
 
 
@@ -18,22 +19,35 @@ def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool)
     features = [Feature(**stored) for stored in encoding.reader["features"]]
     config = config.model_copy(update={"sheet": None})
     needed = [feature.name for feature in features] + ([config.text] if config.text else [])
-    sheet = read_sheet(path, needed, config)
+    roles = [config.client, *([config.label, config.event] if labelled else [])]
+    wanted = {column_key(name) for name in (*needed, *roles) if name}
+    sheet = read_sheet(path, needed, wanted.__contains__, config)
     for name in needed:
         sheet.require(name, "a feature of the run")
-    y = None
+    # Every row gets a prediction, unless "Total" stands in place of its client or a number.
+    strict = [f.name for f in features if f.categories is None] + [config.client or ""]
+    unusable = sheet.totals in {column_key(name) for name in strict if name}
+    if (ends_in_totals(sheet, config) if labelled else unusable) and len(sheet.lines) > 1:
+        sheet = sheet.without_totals()
+    y, reader, coding = None, encoding.reader, encoding.coding
     if labelled:
-        outcome = Outcome(encoding.coding.task, encoding.reader["label_keys"], encoding.labels)
-        sheet, key = labelled_rows(sheet, config, outcome.task), column_key(config.label or "")
-        y = outcome.of(Table(sheet, config))
+        sheet = labelled_rows(sheet, config, coding.task)
+    table = Table(sheet, config, reader.get("decimal", ""))
+    if labelled:
+        size = abs(coding.mean) + coding.std if isinstance(coding, Numbers) else np.inf
+        keys, percent = reader["label_keys"], reader.get("label_percent")
+        y = Outcome(coding.task, keys, encoding.labels, percent, size).of(table)
         if encoding.labels and (y < 0).any():
-            raise InputError(
-                f"{sheet.cell(key, y.argmin())}, and the run knows the labels "
-                f"{listing(encoding.labels, 10)}. Correct or remove that row, or train again."
+            raise sheet.fault(
+                column_key(config.label or ""),
+                y.argmin(),
+                f", and the run knows the labels {listing(encoding.labels, 10)}. Correct or "
+                "remove that row, or train again.",
             )
-    x, unseen = Table(sheet, config).encoded(features, np.arange(len(sheet.lines)), encoding.text)
+    x, unseen = table.encoded(features, np.arange(len(sheet.lines)), encoding.text)
     notes = sheet.notes + [
-        f"In '{name}', training did not see {listing(sorted(values))}: counted as no category."
+        f"In '{name}', training did not see {listing(sorted(values))}, or too seldom: counted as "
+        "no category."
         for name, values in unseen.items()
     ]
     clients = None

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from aclmpi.config import DataConfig
 from aclmpi.data.names import column_key, natural_order
-from aclmpi.data.table.cells import digits, usual_spellings, words
+from aclmpi.data.table.cells import answers_merged, digits, usual_spellings, words
 from aclmpi.data.table.features import Share, Table
-from aclmpi.data.table.profiling import spelling_notes
+from aclmpi.data.table.profiling import percent_level, spelling_notes
 from aclmpi.data.table.sheets import Sheet
 from aclmpi.distributed.quantiles import quantiles
 from aclmpi.distributed.world import World
@@ -29,6 +29,8 @@ class Outcome(NamedTuple):
     task: str
     keys: list[str]  # of the classes
     labels: list[Any]  # the classes as the user writes them
+    percent: float | None = None  # as a feature's
+    size: float = np.inf
 
     def of(self, table: Table) -> np.ndarray:
         """Each row's class number (−1 for an unknown one), value, or time and event."""
@@ -36,15 +38,17 @@ class Outcome(NamedTuple):
         if self.task == "classification":
             return table.words(key).numbered(self.keys)
         if (wrong := table.digits(key).other | table.digits(key).missing).any():
-            raise InputError(
-                f"{sheet.cell(key, wrong.argmax())}, where a number is to be predicted. Correct "
-                "it or list it in data.missing; or for classes, set data.task to classification."
+            raise sheet.fault(
+                key,
+                wrong.argmax(),
+                ", where a number is to be predicted. Correct "
+                "it or list it in data.missing; or for classes, set data.task to classification.",
             )
-        values = table.numbers(key)
+        values = table.measures(key, self.percent, self.size)
         if self.task == "regression":
             return values
         if (values < 0).any():
-            raise InputError(f"{sheet.cell(key, values.argmin())}. A time cannot be negative.")
+            raise sheet.fault(key, values.argmin(), ". A time cannot be negative.")
         return np.column_stack([values, _events(sheet, table.config)])
 
     def as_classes(self, targets: list[np.ndarray], world: World) -> tuple[list[np.ndarray], int]:
@@ -63,9 +67,10 @@ def _events(sheet: Sheet, config: DataConfig) -> np.ndarray:
     column = words(sheet.columns[key], config.model_copy(update={"match_case": False}))
     places = column.numbered([*NO_EVENT, *EVENT])
     if (places < 0).any():
-        raise InputError(
-            f"{sheet.cell(key, places.argmin())}. Write 1 or yes where the event happened, and 0 "
-            "or no where follow-up ended first."
+        raise sheet.fault(
+            key,
+            places.argmin(),
+            ". Write 1 or yes where the event happened, and 0 or no where follow-up ended first.",
         )
     return places >= len(NO_EVENT)
 
@@ -94,22 +99,26 @@ def find_outcome(
     shares: list[Share], config: DataConfig, world: World, notes: list[str]
 ) -> Outcome:
     """Collective."""
-    if config.event or config.task == "regression":
-        return Outcome("survival" if config.event else "regression", [], [])
+    if config.event:
+        return Outcome("survival", [], [])
+    if config.task == "regression":
+        return _numeric(shares, config, world)
     own: Counter[tuple[str, str]] = Counter()
     for table, rows, _ in shares:
         own.update(table.words(column_key(config.label or "")).tally(rows))
     # A rank that sees a continuous target by itself keeps the values.
     continuous = config.task == "auto" and _inferred([k for k, _ in own], config) == "regression"
     found = world.allgather(None if continuous else Counter(dict(own.most_common(MAX_SENT))))
-    spellings = usual_spellings(sum(filter(None, found), Counter()))
+    spellings = usual_spellings(
+        answers_merged(sum(filter(None, found), Counter()), config.label or "", notes)
+    )
     if config.task == "auto" and (None in found or _inferred([*spellings], config) == "regression"):
         if any(world.allgather(any(re.fullmatch(r"0\d+", key) for key, _ in own))):
             raise InputError(
                 f"The label '{config.label}' has many numbers with leading zeros, as codes do. "
                 "Set data.task to classification or regression."
             )
-        return Outcome("regression", [], [])
+        return _numeric(shares, config, world)
     notes += spelling_notes(config.label or "", spellings)
     whole = _whole(list(spellings))
     keys = sorted(spellings, key=int) if whole else sorted(spellings, key=natural_order)
@@ -119,6 +128,15 @@ def find_outcome(
             "set data.task to regression."
         )
     return Outcome("classification", keys, [int(k) if whole else spellings[k][0] for k in keys])
+
+
+def _numeric(shares: list[Share], config: DataConfig, world: World) -> Outcome:
+    plain = Outcome("regression", [], [])
+    with world.agreement():
+        for table, *_ in shares:
+            plain.of(table)  # which names a cell that is no number
+    tables = [(table, rows) for table, rows, _ in shares]
+    return plain._replace(percent=percent_level(tables, column_key(config.label or ""), world))
 
 
 def _inferred(keys: list[str], config: DataConfig) -> str:

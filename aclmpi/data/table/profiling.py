@@ -13,8 +13,9 @@ import numpy as np
 
 from aclmpi.config import DataConfig
 from aclmpi.data.names import column_key
-from aclmpi.data.table.cells import DATE, matching, usual_spellings
+from aclmpi.data.table.cells import DATE, answers_merged, matching, usual_spellings
 from aclmpi.data.table.features import Feature, Table
+from aclmpi.data.vocabulary import frequent
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
 
@@ -50,7 +51,7 @@ def choose_features(
         if kind == "number":
             features.append(_number(parts, key, name, world))
         elif kind == "category":
-            features.append(_category(parts, key, name, world, notes))
+            features.append(_category(parts, key, name, config.min_count, world, notes))
         else:
             left_out.setdefault(kind, []).append(name)
     notes += [f"Left out as {kind}: {listing(found, 10)}." for kind, found in left_out.items()]
@@ -133,8 +134,8 @@ def _is_serial(parts: list[Part], key: str, present: int, world: World) -> bool:
 
 
 def _number(parts: list[Part], key: str, name: str, world: World) -> Feature:
-    with world.agreement():
-        columns = [part.table.numbers(key)[part.rows[part.training]] for part in parts]
+    percent = percent_level([(p.table, p.rows[p.training]) for p in parts], key, world)
+    columns = [part.table.measures(key, percent)[part.rows[part.training]] for part in parts]
     values = np.concatenate([np.zeros(0), *columns])
     known = values[~np.isnan(values)]
     count, missing, total = world.sum(np.array([len(known), len(values) - len(known), known.sum()]))
@@ -143,14 +144,25 @@ def _number(parts: list[Part], key: str, name: str, world: World) -> Feature:
     std = std if std > 1e-12 * abs(mean) else 1.0
     # Rounded, so that the order of the sums over the ranks cannot show.
     digits = 6 - int(np.floor(np.log10(std)))
-    return Feature(key, name, round(float(mean), digits), round(float(std), digits), bool(missing))
+    mean, std = round(float(mean), digits), round(float(std), digits)
+    return Feature(key, name, mean, std, bool(missing), percent=percent)
 
 
-def _category(parts: list[Part], key: str, name: str, world: World, notes: list[str]) -> Feature:
+def percent_level(tables: list[tuple[Table, np.ndarray]], key: str, world: World) -> float | None:
+    """Collective: about the mean of the cells with a percent sign, at these rows."""
+    with world.agreement():
+        signed = [table.numbers(key)[rows][table.percents(key)[rows]] for table, rows in tables]
+    count, total = world.sum(np.array([sum(map(len, signed)), sum(map(np.sum, signed))], float))
+    return float(f"{total / count:.3g}") if count else None
+
+
+def _category(
+    parts: list[Part], key: str, name: str, least: int, world: World, notes: list[str]
+) -> Feature:
     own: Counter[tuple[str, str]] = Counter()
     for part in parts:
         own.update(part.table.words(key).tally(part.rows[part.training]))
-    tally: Counter[tuple[str, str]] = sum(world.allgather(own), Counter())
+    tally = answers_merged(frequent(own, lambda entry: entry[0], least, world), name, notes)
     notes += spelling_notes(name, usual_spellings(tally))
     counts: Counter[str] = Counter()
     for (category, _), count in sorted(tally.items()):

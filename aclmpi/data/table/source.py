@@ -16,10 +16,12 @@ from aclmpi.data.names import column_key, natural_order, value_key
 from aclmpi.data.table import subjects
 from aclmpi.data.table.cells import Words, usual_spellings, words
 from aclmpi.data.table.features import Share, Table
+from aclmpi.data.table.files import read_sheet, table_stem
 from aclmpi.data.table.leaks import leak_notes
 from aclmpi.data.table.outcomes import find_outcome, labelled_rows
+from aclmpi.data.table.parquet import parts_of
 from aclmpi.data.table.profiling import Part, choose_features, spelling_notes
-from aclmpi.data.table.sheets import Sheet, read_sheet, table_stem
+from aclmpi.data.table.sheets import Sheet
 from aclmpi.data.vocabulary import Vocabulary, learn_vocabulary
 from aclmpi.distributed.placement import place
 from aclmpi.distributed.world import World
@@ -42,7 +44,7 @@ class Layout(NamedTuple):
 
 def load(config: DataConfig, seed: int, world: World) -> Holdings:
     assert config.path and config.label
-    in_folder = any(world.allgather(config.path.is_dir()))
+    in_folder = any(world.allgather(_holds_clients(config.path, config)))
     names, owners, movable, rows_of, notes = (_from_folder if in_folder else _from_file)(
         config, world
     )
@@ -51,9 +53,6 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
         shares = rows_of(np.flatnonzero(owners == world.rank))
     seconds = time.perf_counter() - began
     sheets = [table.sheet for table, *_ in shares]
-    notes = sorted(set().union(*world.allgather({n for s in sheets for n in s.notes}))) + notes
-    notes = notes[:10] + [f"{len(notes) - 10} more such notes are not shown."] * (len(notes) > 10)
-
     outcome = find_outcome(shares, config, world, notes)
     needed = subjects.needed_for_training(shares, config, seed, world) if config.subject else []
 
@@ -114,9 +113,15 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
     )
     if columns := sorted(set().union(*world.allgather(unseen))):
         notes.append(
-            f"In {listing(columns)}, test values that training did not see count as no category."
+            f"In {listing(columns)}, test values that training did not see, or too seldom, count as no category."
         )
     reader = {"features": [dataclasses.asdict(f) for f in features], "label_keys": outcome.keys}
+    marks = world.allgather(set().union(*(table.proven_marks for table, *_ in shares)))
+    reader |= {"decimal": mark} if len(mark := "".join(set().union(*marks))) == 1 else {}
+    reader |= {} if outcome.percent is None else {"label_percent": outcome.percent}
+    first = sorted(set().union(*world.allgather({n for s in sheets for n in s.notes})))
+    first[10:] = [f"{len(first) - 10} more such notes are not shown."] * (len(first) > 10)
+    notes[:0] = first
     reader |= {"text": dataclasses.asdict(text)} if text else {}
     return Holdings(
         names,
@@ -155,16 +160,36 @@ def client_words(sheet: Sheet, config: DataConfig) -> Words:
     key = sheet.require(config.client or "", "data.client")
     column = words(sheet.columns[key], config.model_copy(update={"missing": []}), missing=[""])
     if (nameless := column.numbered([""]) == 0).any():
-        raise InputError(f"{sheet.cell(key, nameless.argmax())}. Name a client in every row.")
+        raise sheet.fault(key, nameless.argmax(), ". Name a client in every row.")
     return column
 
 
 def _table(path: Path, config: DataConfig) -> Table:
     expected = config.roles + ([config.text] if config.text else [])
-    sheet = labelled_rows(read_sheet(path, expected, config), config, config.task)
+    ignored = set(map(column_key, config.ignore)) - set(map(column_key, expected))
+    sheet = read_sheet(path, expected, lambda key: key not in ignored, config)
+    if ends_in_totals(sheet, config):
+        sheet = sheet.without_totals()
+    sheet = labelled_rows(sheet, config, config.task)
     if config.text:
         sheet.require(config.text, "data.text")
     return Table(sheet, config)
+
+
+def ends_in_totals(sheet: Sheet, config: DataConfig) -> bool:
+    """A row that names a client of other rows is an example, whatever word it begins with."""
+    column = sheet.columns.get(column_key(config.client or ""))
+    known = column and column[-1].as_py() and column.index(column[-1]).as_py() < len(column) - 1
+    return sheet.totals is not None and not known
+
+
+def _holds_clients(path: Path, config: DataConfig) -> bool:
+    """Whether it is a folder with a file for each client, and not the parts of one table."""
+    if not path.is_dir():
+        return False
+    parts = parts_of(path)
+    partitioned = any("=" in part.relative_to(path).parts[0] for part in parts)
+    return not (partitioned or (parts and (config.client or path.suffix == ".parquet")))
 
 
 def _from_file(config: DataConfig, world: World) -> Layout:
@@ -223,7 +248,7 @@ def _feature_columns(sheets: list[Sheet], config: DataConfig, world: World) -> d
         )
     )
     everything = {key: name for names in reversed(files.values()) for key, name in names.items()}
-    header = Sheet(config.path or Path(), everything, dict.fromkeys(everything), np.zeros(0))
+    header = Sheet(config.path or Path(), everything, {}, np.zeros(0))
     for setting in ("ignore", "numeric", "categorical"):
         for name in getattr(config, setting):
             header.require(name, f"data.{setting}")
@@ -249,9 +274,7 @@ def _test_rows(
         column = words(table.sheet.columns[key], config.model_copy(update={"match_case": False}))
         places = column.numbered([*TRAIN_WORDS, *TEST_WORDS])[rows]
         if (places < 0).any():
-            raise InputError(
-                f"{table.sheet.cell(key, rows[places.argmin()])}. Write train or test."
-            )
+            raise table.sheet.fault(key, rows[places.argmin()], ". Write train or test.")
         test = places >= len(TRAIN_WORDS)
         if untrained := sorted(set(np.unique(clients)) - set(np.unique(clients[~test]))):
             raise InputError(

@@ -13,7 +13,6 @@ from aclmpi.data.holdings import validation_bound
 from aclmpi.data.table.cells import words
 from aclmpi.data.table.features import Share
 from aclmpi.distributed.world import World
-from aclmpi.errors import InputError
 
 
 def lots(share: Share, config: DataConfig, seed: int) -> np.ndarray:
@@ -22,9 +21,7 @@ def lots(share: Share, config: DataConfig, seed: int) -> np.ndarray:
     key = sheet.require(config.subject or "", "data.subject")
     column = words(sheet.columns[key], config)
     if (nameless := column.numbered([""])[rows] == 0).any():
-        raise InputError(
-            f"{sheet.cell(key, rows[nameless.argmax()])}. Name a subject in every row."
-        )
+        raise sheet.fault(key, rows[nameless.argmax()], ". Name a subject in every row.")
     digests = (hashlib.sha256(f"{seed} {name}".encode()).digest() for name in column.keys)
     return np.array([int.from_bytes(d[:6]) / 2**48 for d in digests])[column.codes[rows]]
 
@@ -56,7 +53,9 @@ def check_sides(
         for (table, rows, _), found, test in zip(shares, drawn, tests, strict=True):
             if (both := np.isin(found, tested) & ~test).any():
                 key = table.sheet.require(config.subject or "", "data.subject")
-                raise InputError(
-                    f"{table.sheet.cell(key, rows[both.argmax()])} in a training row, and a test "
-                    "row has it too. Mark all its rows alike, or remove data.test_column."
+                raise table.sheet.fault(
+                    key,
+                    rows[both.argmax()],
+                    " in a training row, and a test "
+                    "row has it too. Mark all its rows alike, or remove data.test_column.",
                 )

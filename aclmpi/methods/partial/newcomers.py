@@ -22,18 +22,18 @@ def blank(state: State) -> Blend:
     return blend
 
 
-def shifted_loss(outputs: Tensor, y: Tensor, task: Task) -> float:
-    """The mean loss once the best constant is added to the outputs."""
+def shifted(outputs: Tensor, y: Tensor, task: Task) -> Tensor:
+    """With the best constant added."""
     shift = nn.Parameter(torch.zeros(outputs.shape[1]))
     _descend(lambda: task.losses(outputs + shift, y), {shift: 0.1})
-    return task.losses(outputs + shift, y).mean().item()
+    return outputs + shift.detach()
 
 
 def fitted(state: State, x: Tensor, y: Tensor, task: Task) -> Blend:
     """Each part finds its likeliest own weights, under the prior that the run found for them."""
     blend = blank(state)
     firmness = dict(zip(blend.own().values(), blend.firmness.tolist(), strict=True))
-    clients = torch.zeros(len(x), dtype=torch.long)
+    x, clients = blend.bounded(x), torch.zeros(len(x), dtype=torch.long)
 
     def losses(part: nn.Module) -> Tensor:
         return task.losses(part(x, clients), y)

@@ -1,0 +1,109 @@
+"""What Slurm, NCCL, CUDA and MOSEK need, as far as it shows without them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import cvxpy
+import numpy as np
+import pytest
+import torch
+from support import ENVIRONMENT, ROOT, set_up
+
+import aclmpi
+from aclmpi.distributed import devices, reducer
+from aclmpi.planning import solvers
+
+
+def test_a_failing_rank_does_not_wait_to_close_its_process_group(arrays, monkeypatch):
+    closed = []
+    monkeypatch.setattr(reducer.Reducer, "close", lambda _: closed.append(True))
+    with pytest.raises(ZeroDivisionError), set_up(arrays):
+        raise ZeroDivisionError
+    assert not closed
+    with set_up(arrays):
+        pass
+    assert closed
+
+
+def test_only_blocking_sums_give_device_buffers_to_mpi():
+    routes = [(r, b) for r in ("host", "cuda-mpi", "nccl") for b in (True, False)]
+    assert [reducer.by_host(*each) for each in routes] == [True, True, False, True, False, False]
+
+
+def test_fp32_on_a_gpu_is_exact_and_the_callers_flags_come_back():
+    cudnn = torch.backends.cudnn
+    with devices.exact_cuda():
+        assert cudnn.deterministic and not cudnn.allow_tf32 and not cudnn.benchmark
+    assert cudnn.allow_tf32 and not cudnn.deterministic
+
+
+def test_a_gpu_too_old_for_the_wheel():
+    built = ["sm_75", "sm_90a", "compute_120"]
+    assert "capability 7.0, and this PyTorch needs 7.5" in devices.unsupported_gpu((7, 0), built)
+    assert devices.unsupported_gpu((8, 9), built) is None
+
+
+def test_a_step_from_an_interactive_shell_is_still_a_launch():
+    env = ENVIRONMENT | {"SLURM_PTY_PORT": "1", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "2"}
+    show = [sys.executable, "-c", "from aclmpi.distributed.launch import launcher as l; print(l())"]
+    in_terminal = [sys.executable, "-c", f"import pty; pty.spawn({show})"]
+    step, shell = (
+        subprocess.check_output(each, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
+        for each in (show, in_terminal)
+    )
+    assert (step.strip(), shell.strip()) == (b"('srun', 4, 2)", b"None")
+
+
+@pytest.mark.parametrize(
+    ("library", "option"),
+    [
+        ("MPICH Version: 4", "--mpi=pmi2 "),
+        ("CRAY MPICH version 8", ""),
+        ("Intel(R) MPI Library", ""),
+    ],
+)
+def test_the_job_scripts_options_and_an_array_tasks_requeue(library, option):
+    stubs = {
+        "python": f"echo '{library}'",
+        "srun": 'echo "$@" > srun.txt; kill -USR1 $PPID; sleep 0.3; exit 1',
+        "scontrol": 'echo "$@" > scontrol.txt',
+    }
+    for name, body in stubs.items():
+        Path(name).write_text(f"#!/bin/sh\n{body}\n")
+        Path(name).chmod(0o755)
+    env = {"PATH": f"{Path.cwd()}:/usr/bin:/bin", "ACLMPI": "./aclmpi", "SLURM_JOB_ID": "7"}
+    env |= {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "4"}
+    subprocess.run(["bash", "-c", f"source {ROOT}/jobs/common.sh; train r c.yaml"], env=env)
+    assert Path("srun.txt").read_text().startswith(f"{option}--kill-on-bad-exit")
+    assert Path("scontrol.txt").read_text() == "requeue 7_4\n"
+
+
+@pytest.fixture
+def licensed(monkeypatch):
+    """A stand-in for MOSEK with a licence: SCS solves, unless `failing` has an entry."""
+    mosek, real, calls, failing = pytest.importorskip("mosek"), cvxpy.Problem.solve, [], []
+
+    def solve(problem, solver, **options):
+        calls.append((solver, options))
+        if solver == "MOSEK" and failing:
+            raise mosek.Error(mosek.rescode.err_license_server, "lost")
+        return real(problem, solver="SCS", eps_abs=1e-4)
+
+    monkeypatch.setattr(solvers, "mosek_problem", lambda: None)
+    monkeypatch.setattr(cvxpy.Problem, "solve", solve)
+    return calls, failing
+
+
+def test_mosek_has_limits_and_only_small_problems_and_may_fail(arrays, licensed, monkeypatch):
+    (calls, failing), arrays["methods"] = licensed, ["aclmm"]
+    arrays["plan"] = {"divergence": "conditional", "groups": 2}
+    for _ in range(2):
+        groups = aclmpi.run(arrays)["methods"]["aclmm"]["groups"]
+        np.testing.assert_array_equal(groups, [0, 0, 0, 1, 1, 1])
+        failing.append(True)
+    monkeypatch.setattr("aclmpi.methods.aclmm.MAX_INTERIOR_POINT", 5)
+    aclmpi.run(arrays)
+    assert [solver for solver, _ in calls] == ["MOSEK", "MOSEK", "SCS"]
+    assert len(calls[0][1]["mosek_params"]) == 2
+    assert "The SDP failed" in Path("runs/arrays-2/plan.json").read_text()
