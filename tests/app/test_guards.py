@@ -134,7 +134,7 @@ def test_output_that_cannot_be_written_and_results_that_are_damaged(arrays, monk
         raise OSError(errno.EROFS, "Read-only file system")
 
     monkeypatch.setattr(Path, "mkdir", read_only)
-    with pytest.raises(aclmpi.InputError, match="Read-only file system. Choose another --out"):
+    with pytest.raises(aclmpi.InputError, match=r"Read-only file system\. Choose another --out"):
         aclmpi.run(arrays, "other")
 
 

@@ -113,7 +113,8 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
     )
     if columns := sorted(set().union(*world.allgather(unseen))):
         notes.append(
-            f"In {listing(columns)}, test values that training did not see, or too seldom, count as no category."
+            f"In {listing(columns)}, test values that training did not see, or too seldom, "
+            "count as no category."
         )
     reader = {"features": [dataclasses.asdict(f) for f in features], "label_keys": outcome.keys}
     marks = world.allgather(set().union(*(table.proven_marks for table, *_ in shares)))
