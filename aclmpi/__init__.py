@@ -3,15 +3,22 @@
 The names here are the whole public interface; every submodule is internal.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from aclmpi.api import join, load_model, predict, run
 from aclmpi.errors import InputError, RunError
 from aclmpi.planning.weights import optimal_weights
 from aclmpi.tasks.predictions import Predictions
 from aclmpi.version import VERSION as __version__
 
+if TYPE_CHECKING:
+    from aclmpi.estimators import Classifier, Regressor
+
 __all__ = [
+    "Classifier",
     "InputError",
     "Predictions",
+    "Regressor",
     "RunError",
     "__version__",
     "join",
@@ -20,3 +27,12 @@ __all__ = [
     "predict",
     "run",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The estimators bring scikit-learn and PyTorch with them, so they load on use."""
+    if name not in ("Classifier", "Regressor"):
+        raise AttributeError(f"module 'aclmpi' has no attribute '{name}'")
+    from aclmpi import estimators
+
+    return getattr(estimators, name)

@@ -2,18 +2,18 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aclmpi.app.console import Console
-from aclmpi.config import load_config
-from aclmpi.distributed.guard import guard
-from aclmpi.distributed.signals import stop_requests
+from aclmpi.app.objects import as_file, is_frame
 from aclmpi.distributed.world import World
+from aclmpi.errors import InputError
 from aclmpi.tasks.predictions import Predictions
 
 if TYPE_CHECKING:
+    import pandas
     import torch
 
     from aclmpi.app.serving import Models
@@ -26,45 +26,51 @@ def run(
 ) -> dict[str, Any]:
     """As `aclmpi run`, but silent. Returns results.json, with the run's folder under "folder".
 
+    A mapping may have a DataFrame as `data.path`, and an object wherever a key names code.
     Under mpirun every rank must call it, and each gets the results or the same InputError.
     """
-    world = World()
-    with stop_requests() as stop, guard(world):
-        from aclmpi.app import run as experiment
-        from aclmpi.storage.folder import default_path
+    from aclmpi.app.in_python import run_here
 
-        loaded = world.on_root(partial(load_config, config))
-        stem = loaded.data.source if isinstance(config, Mapping) else Path(config).stem
-        folder = world.on_root(lambda: Path(out) if out else default_path(stem, resume))
-        results = experiment.run(loaded, folder, resume, world, Console(False), stop)
-    return results | {"folder": str(folder)}
+    return run_here(config, Path(out) if out else None, resume, World(), Console(False), True)
 
 
 def predict(
     run: PathLike,
-    data: PathLike,
+    data: "PathLike | pandas.DataFrame",
     client: str | None = None,
     method: str | None = None,
     *,
     at: Sequence[float] = (),
     trust_code: bool | None = None,
 ) -> Predictions:
-    """As `aclmpi predict`, for the examples in the file `data`. `at` has times, for survival.
+    """As `aclmpi predict`. `at` has times, for survival. A DataFrame's index gives the `ids`.
 
     `trust_code` is True for `--trust-code` and False for `--no-code`, here and below.
     """
     from aclmpi.app import predict as prediction
 
-    return prediction.predict(_models(run, trust_code), Path(data), client, method, at)
+    models = _models(run, trust_code, data)
+    with as_file(data) as path:
+        found = prediction.predict(
+            models, path, None if client is None else str(client), method, at
+        )
+    if isinstance(data, str | os.PathLike):
+        return found
+    return replace(found, ids=data.index.tolist(), id_kind="row")
 
 
 def join(
-    run: PathLike, data: PathLike, client: str, *, trust_code: bool | None = None
+    run: PathLike,
+    data: "PathLike | pandas.DataFrame",
+    client: str,
+    *,
+    trust_code: bool | None = None,
 ) -> dict[str, Any]:
     """As `aclmpi join`. The result's "models" has the client's model under each method."""
     from aclmpi.app import join as joining
 
-    return joining.join(_models(run, trust_code), Path(data), client)
+    with as_file(data) as path:
+        return joining.join(_models(run, trust_code, data), path, str(client))
 
 
 def load_model(
@@ -77,8 +83,11 @@ def load_model(
     return prediction.client_model(_models(run, trust_code), client, method)
 
 
-def _models(run: PathLike, trust: bool | None) -> "Models":
+def _models(run: PathLike, trust: bool | None, data: object = None) -> "Models":
     from aclmpi.app.serving import Models
     from aclmpi.storage.stored import StoredRun
 
-    return Models(StoredRun(run), trust)
+    models = Models(StoredRun(run), trust)
+    if is_frame(data) and (source := models.run.config.data.source) != "table":
+        raise InputError(f"A DataFrame is a table, and {run} was trained on {source}. Give a file.")
+    return models

@@ -1,7 +1,8 @@
 """The failures that end in one message rather than a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class RunError(Exception):
@@ -30,9 +31,20 @@ class CellError(InputError):
         self.quote = quote
 
     def withheld(self) -> RunError:
-        other = InputError(str(self).replace(self.quote, "'…'"))
+        other = InputError(str(self).replace(self.quote, "'…'") if self.quote else str(self))
         other.told_here = False
         return other
+
+
+@contextmanager
+def needs_extra(extra: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(
+            f"{what} needs {error.name or 'a library'}, from the extra '{extra}'. In aclmpi's "
+            f'checkout, run: pip install ".[{extra}]"'
+        ) from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -20,18 +20,18 @@ class Decoded(NamedTuple):
 
 
 def decode(data: bytes, path: Path, encodings: Sequence[str] = ENCODINGS) -> Decoded:
-    def rank(match: CharsetMatch) -> tuple[bool, float, int]:
+    def rank(match: CharsetMatch) -> tuple[bool, bool, float, int]:
         """The library's own order goes by how much a text is like prose, which no table is."""
-        first = min(map(encodings.index, match.could_be_from_charset))
-        return first > 0 or "\0" in str(match), match.chaos, first
+        first, head = min(map(encodings.index, match.could_be_from_charset)), str(match)[: 2**16]
+        return first > 0 or "\0" in head, not {*head} & {*"\n\r"}, match.chaos, first
 
     matches = from_bytes(
-        data, 1, 2**16, threshold=1, cp_isolation=list(encodings), preemptive_behaviour=False
+        data, 1, 2**16, threshold=1e9, cp_isolation=list(encodings), preemptive_behaviour=False
     )
     best = min(matches, key=rank, default=None)
     if best is None or "\0" in str(best):
         raise InputError(f"{path} is not a text file in a known encoding. Save it again as UTF-8.")
-    return Decoded(str(best).rstrip("\x1a"), encodings[rank(best)[2]])
+    return Decoded(str(best).rstrip("\x1a"), encodings[rank(best)[-1]])
 
 
 def printable(text: str) -> str:

@@ -99,14 +99,18 @@ def build_parser() -> Parser:
     study.add_argument("--out", type=Path, metavar="DIR", help="default: runs/NAME-study")
     predict = command("predict", "label new examples with a client's model")
     join = command("join", "give a new client a model, with no retraining")
-    for sub, text in ((predict, "examples"), (join, "the client's labelled examples")):
+    export = command("export", "save a client's model as ONNX, with its preprocessing")
+    for sub in (predict, join, export):
         sub.add_argument("run", type=Path, metavar="RUN", help="a run folder")
-        sub.add_argument("input", type=Path, metavar="INPUT", help=f"{text}, in the run's format")
-        sub.add_argument("--client", required=sub is join, metavar="NAME")
+        sub.add_argument("--client", required=sub is not predict, metavar="NAME")
         code = partial(sub.add_mutually_exclusive_group().add_argument, dest="trust", default=None)
         code("--trust-code", action="store_true", help="import whatever code the run names")
         code("--no-code", action="store_false", help="refuse a run that names code")
-    predict.add_argument("--method", metavar="M", help="default: auto, if the run has it")
+    for sub, text in ((predict, "examples"), (join, "the client's labelled examples")):
+        sub.add_argument("input", type=Path, metavar="INPUT", help=f"{text}, in the run's format")
+    export.add_argument("file", type=Path, metavar="FILE.onnx")
+    for sub in (predict, export):
+        sub.add_argument("--method", metavar="M", help="default: auto, if the run has it")
     predict.add_argument("--at", type=_times, default=[], help="survival times, such as 30,365")
     predict.add_argument("--out", type=Path, metavar="FILE", help="default: standard output")
     report = command("report", "write a run's report again, or compare runs and seeds")

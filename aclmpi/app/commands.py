@@ -38,9 +38,11 @@ def plan(args: Namespace, world: World, console: Console) -> None:
 
 
 def _show(out: Path, console: Console) -> None:
+    from aclmpi.app.summary import ensure_report
     from aclmpi.reports.closing import closing_table
     from aclmpi.storage.stored import StoredRun
 
+    ensure_report(out)
     console.table(*closing_table(StoredRun(out)))
 
 
@@ -169,6 +171,16 @@ def join(args: Namespace, console: Console) -> None:
     console.say(f"{shaped} 'aclmpi predict' now knows its name.")
 
 
+def export(args: Namespace, console: Console) -> None:
+    from aclmpi.app.export.model import export
+    from aclmpi.app.serving import Models
+    from aclmpi.storage.stored import StoredRun
+
+    console.say(
+        export(Models(StoredRun(args.run), args.trust), args.file, args.client, args.method)
+    )
+
+
 def report(args: Namespace, console: Console) -> None:
     from aclmpi.reports.comparison import comparison
     from aclmpi.reports.pages import write_report
@@ -195,4 +207,4 @@ ON_ALL_RANKS = {
     "scale": scale,
     "doctor": doctor,
 }
-IN_ONE_PROCESS = {"predict": predict, "join": join, "report": report}
+IN_ONE_PROCESS = {"predict": predict, "join": join, "export": export, "report": report}

@@ -13,7 +13,7 @@ from rich.table import Table
 
 from aclmpi.text import printable
 
-LOG_SECONDS = 30.0
+LOG_SECONDS, NOTEBOOK_SECONDS = 30.0, 3.0
 
 
 def _watched() -> bool:
@@ -32,12 +32,14 @@ def _watched() -> bool:
 class Console:
     """Silent unless `active`, which is so on rank 0 of a command."""
 
-    def __init__(self, active: bool) -> None:
-        self.live = active and _watched()
+    def __init__(self, active: bool, in_notebook: bool = False) -> None:
+        self.live = active and not in_notebook and _watched()
+        self.every = NOTEBOOK_SECONDS if in_notebook else LOG_SECONDS
         self.out = rich.console.Console(
             quiet=not active,
             force_terminal=self.live,
             width=None if self.live else 100,
+            force_jupyter=False,
             markup=False,
             emoji=False,
             highlight=False,
@@ -67,7 +69,7 @@ class Console:
 
         def log(key: str, done: float) -> None:
             nonlocal logged
-            if done == 1 or time.monotonic() - logged > LOG_SECONDS:
+            if done == 1 or time.monotonic() - logged > self.every:
                 logged, bar = time.monotonic(), "#" * int(20 * done)
                 self.say(
                     f"{labels[key]:<26} [{bar:<20}] {int(100 * done):3}% {logged - began:5.1f} s"

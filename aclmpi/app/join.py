@@ -27,7 +27,7 @@ MAX_FITTED = 5000
 def join(models: Models, path: Path, client: str) -> dict[str, Any]:
     """Adds one file under joined/, and changes no other."""
     run, client = models.run, client.strip()
-    methods = [method for method in joinable() if method in run.methods]
+    methods = joinable(run.config.methods)
     if not methods:
         raise InputError(
             f"{run.path} has no shared model to join. Train one of {listing(joinable())}."
@@ -130,7 +130,7 @@ class _Newcomer:
         )
         if not groups.any():
             return np.zeros(1)
-        if name == "gradient":
+        if name not in ("label-js", "joint", "conditional"):
             losses = np.array([self._loss(method, number) for number in range(groups.max() + 1)])
             return losses - losses.min()
         if name == "label-js":

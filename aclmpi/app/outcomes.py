@@ -1,7 +1,7 @@
 """What a run makes of each method's outcome: its curves, its scores and its files."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,10 @@ from aclmpi.data.federation import Federation
 from aclmpi.distributed.world import World
 from aclmpi.engine.jobs import Job
 from aclmpi.engine.progress import Outcome
+from aclmpi.engine.recorder import Point
 from aclmpi.engine.sampling import ClientSampler
-from aclmpi.reports.tensorboard import write_events
+from aclmpi.methods.partial.members import members_name
+from aclmpi.reports.tensorboard import Log
 from aclmpi.storage.folder import RunFolder
 from aclmpi.storage.spreadsheet import write_csv
 from aclmpi.tasks.metrics import TestSet
@@ -36,9 +38,20 @@ class Outcomes:
         self.tests, self.task = tests, setup.data.task
         self.methods: dict[str, dict[str, Any]] = {}
         self._scored: dict[str, Scored] = {}
+        self._log = cache(lambda name: Log(folder.path / "tensorboard" / name))
 
     def advanced(self, job: Job, share: float) -> None:
         self.advance(job.name, min(share, 0.999))
+
+    def learnt(self, job: Job, outcomes: dict[str, Outcome], reached: int, now: Point) -> None:
+        for name, outcome in outcomes.items():
+            curves = summary.curves(job, outcome, self.task.curve)
+            curves = {key: [p for p in points if p[0] <= reached] for key, points in curves.items()}
+            if job.members:  # which are scored only once they are blended
+                name, curves = name.removesuffix(members_name("")), {"loss": curves["loss"]}
+            if job.weights.shape[0] > 1 and not job.rounds:  # whose mean must wait for the last
+                curves["loss_of_current_models"] = [now]
+            self._log(name).extend(curves)
 
     def finished(self, job: Job, outcomes: dict[str, Outcome]) -> None:
         config = self.setup.config
@@ -62,7 +75,7 @@ class Outcomes:
             "curves": summary.curves(job, outcome, self.task.curve),
             **more,
         }
-        write_events(self.folder.path / "tensorboard" / name, self.methods[name]["curves"])
+        self._log(name).extend(self.methods[name]["curves"])
         so_far = {"clients": self.setup.data.federation.names, "methods": self.methods}
         self.folder.write("results.partial.json", so_far)
 

@@ -29,7 +29,7 @@ from aclmpi.engine.measuring import measure
 from aclmpi.engine.workload import Workload
 from aclmpi.errors import InputError
 from aclmpi.methods.checks import check_methods
-from aclmpi.methods.registry import METHODS
+from aclmpi.methods.registry import method_of
 from aclmpi.storage.folder import claimed
 
 # The recommended count is the fastest that uses its ranks at least this well.
@@ -41,7 +41,7 @@ TIME_MARGIN, SPARE_MINUTES, MEMORY_MARGIN = 1.5, 5, 1.5
 def plan(config: Config, out: Path, world: World, console: Console) -> Results:
     check_methods(config)
     for name in config.methods:
-        if METHODS[name].groups_from_training:
+        if method_of(name).groups_from_training:
             raise InputError(
                 f"{name} finds its groups only by training. Use 'aclmpi run', or leave it out."
             )

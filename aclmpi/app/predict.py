@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from aclmpi.app.serving import Models, Seat, called
+from aclmpi.app.serving import NOBODY, Models, Seat, called
 from aclmpi.errors import InputError, listing
 from aclmpi.methods.registry import answering
 from aclmpi.tasks.predictions import Predictions
@@ -16,9 +16,15 @@ from aclmpi.tasks.task import Task
 
 
 def predict(
-    models: Models, path: Path, client: str | None, method: str | None, at: Sequence[float] = ()
+    models: Models,
+    path: Path,
+    client: str | None,
+    method: str | None,
+    at: Sequence[float] = (),
+    strangers: bool = False,
 ) -> Predictions:
-    """With no `client`, each row of a table goes to the client that it names."""
+    """With no `client`, each row of a table goes to the client that it names. `strangers`
+    lets that be one that the run does not know."""
     run, method = models.run, answering(models.run, method)
     if len(at) and models.task.name != "survival":
         raise InputError(
@@ -41,13 +47,23 @@ def predict(
         named = [client] * len(data.x)
 
     names, whose = np.unique(np.array(named, object), return_inverse=True)
-    seats = [models.seat(name, method) for name in names]
+    nobody = Seat(NOBODY, torch.zeros(models.task.width), math.nan, 0)
+    unknown = [name for name in names if strangers and not models.find(name)]
+    seats = [nobody if name in unknown else models.seat(name, method) for name in names]
+    if unknown:
+        notes.append(
+            f"Warning: training did not see client {listing(unknown)}, which gets the shared model."
+        )
     outputs = torch.stack([seat.offsets for seat in seats])[whose]
     places = torch.tensor([seat.place for seat in seats])[whose]
     for key in sorted({(seat.number, seat.own) for seat in seats}):
         using = np.array([(seat.number, seat.own) == key for seat in seats])
         rows = torch.from_numpy(np.flatnonzero(using[whose]))
-        outputs[rows] += models.outputs(models.model(method, *key), data.x, rows, places)
+        if key[0] == NOBODY:
+            outputs[rows] = models.shared_outputs(method, data.x, rows)
+        else:
+            model = models.model(method, key[0], key[1] or None)
+            outputs[rows] += models.outputs(model, data.x, rows, places)
     widths = np.array([seat.margin for seat in seats])[whose]
     columns = models.task.columns(outputs, widths, list(at), notes)
     spelt, classes = [models.find(name) or name for name in names], models.encoding.labels
@@ -62,15 +78,18 @@ class _ClientModel(nn.Module):
 
     def __init__(self, network: nn.Module, seat: Seat, task: Task) -> None:
         super().__init__()
-        self.network, self.place, self.task = network, seat.place, task
+        self.network, self.task = network, task
         self.register_buffer("prior", seat.offsets)
 
     def forward(self, x: Tensor) -> Tensor:
-        places = x.new_full(x.shape[:1], self.place, dtype=torch.long)
-        return self.task.readout(called(self.network, x, places) + self.prior)
+        return self.task.readout(self.outputs(x))
+
+    def outputs(self, x: Tensor) -> Tensor:
+        return called(self.network, x, x.new_zeros(x.shape[:1], dtype=torch.long)) + self.prior
 
 
-def client_model(models: Models, client: str, method: str | None) -> nn.Module:
+def client_model(models: Models, client: str, method: str | None) -> _ClientModel:
     method = answering(models.run, method)
     seat = models.seat(client, method)
-    return _ClientModel(models.model(method, seat.number, seat.own), seat, models.task).eval()
+    model = models.model(method, seat.number, seat.own or seat.place)
+    return _ClientModel(model, seat, models.task).eval()

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -13,6 +15,7 @@ from aclmpi.config import Config, ModelConfig
 from aclmpi.config.defaults import suited
 from aclmpi.config.schema import PUBLIC_SOURCES
 from aclmpi.data import load_federation, read_new
+from aclmpi.data.backbone import Backbone
 from aclmpi.data.encoding import Encoding
 from aclmpi.distributed.devices import claim_device, has_fast_bf16
 from aclmpi.distributed.reducer import connect
@@ -25,7 +28,7 @@ from aclmpi.engine.workload import Workload
 from aclmpi.errors import InputError
 from aclmpi.methods.checks import check_limits, check_methods, unread_settings
 from aclmpi.methods.jobs import make_workload
-from aclmpi.methods.registry import METHODS
+from aclmpi.methods.registry import method_of
 from aclmpi.models import assignment, build_model, is_built_in
 from aclmpi.models.footprint import check_fits
 from aclmpi.models.state import constants_of, load_constants, load_state, parameter_count, state_of
@@ -33,6 +36,7 @@ from aclmpi.planning.plan import Plan
 from aclmpi.planning.solvers import choose_solver
 from aclmpi.planning.statistics import ClientStatistics
 from aclmpi.plugins import MAIN, Code, main_script
+from aclmpi.tasks.plugged import plugged_loss
 from aclmpi.tasks.task import task_of
 
 
@@ -62,6 +66,7 @@ class Setup(NamedTuple):
             lambda rows: data.inputs(data.train, rows),
             partial(warm_up, architectures, data, everyone, config.train),
             say,
+            self.code,
         )
 
     def workload(self, plans: dict[str, Plan]) -> Workload:
@@ -76,10 +81,14 @@ def prepared(
     console: Console,
     threads: int | None = None,
     code: Code | None = None,
+    frame: Path | None = None,
 ) -> Iterator[Setup]:
     """Collective."""
     check_methods(config)
     code, notes = code or Code(), unread_settings(config)
+    with world.agreement():
+        for name in filter(lambda name: ":" in name, (*config.methods, config.plan.divergence)):
+            code.find(name)
     if _from_main(config) and not main_script():
         notes.append(
             "The model is defined in a notebook, or in a script without an if __name__ == "
@@ -92,7 +101,12 @@ def prepared(
         world.on_root(partial(choose_solver, "mosek"))
     with claim_device(world, config.train.device, threads) as device:
         fixed = config.train.placement == "fixed"
-        federation = load_federation(config.data, config.seed, world, fixed)
+        source = config.data.model_copy(update={"path": frame}) if frame else config.data
+        backbone = Backbone.for_config(config, world, device) if config.model.backbone else None
+        federation = load_federation(source, config.seed, world, fixed, backbone)
+        if backbone and backbone.framing:  # so that the stored config says what was done
+            sized = config.data.model_copy(update={"image_size": backbone.framing.side})
+            config = config.model_copy(update={"data": sized})
         federation.notes += notes
         check_limits(config, *federation.label_counts.shape)
         encoding, task = federation.encoding, task_of(federation.encoding)
@@ -101,7 +115,7 @@ def prepared(
             raise InputError("train.augment changes images, and the inputs are vectors. Remove it.")
         if path := config.fed.alignment.path:
             federation.public = world.on_root(
-                lambda: read_new(path, config.data, encoding, False).x
+                lambda: read_new(path, config.data, encoding, False, backbone).x
             )
         configs = assignment.architectures(config)
         models = [_model(each, config, encoding, world, device, code) for each in configs]
@@ -119,8 +133,15 @@ def prepared(
         if bf16 and not all(world.allgather(has_fast_bf16(device))):
             bf16 = False
             console.say("This hardware only emulates bf16, which is far slower, so fp32 is used.")
+        loss = None
+        with world.agreement():
+            if config.train.loss:
+                made_up = encoding.coding.coded(np.ones((1, 2) if task.name == "survival" else 1))
+                loss = plugged_loss(
+                    config.train.loss, code, task.width, torch.from_numpy(made_up).to(device)
+                )
         data = ClientData(
-            federation, task, device, assignment.channels_last(config), config.train.augment
+            federation, task, device, assignment.channels_last(config), config.train.augment, loss
         )
         architectures = Architectures(
             configs, models, of_client, device, config.seed, bf16, config.train.stack
@@ -143,7 +164,7 @@ def _model(
     code: Code,
 ) -> nn.Module:
     shape, task = encoding.input_shape, task_of(encoding)
-    methods = [METHODS[name] for name in config.methods]
+    methods = [method_of(name) for name in config.methods]
     batch = max(config.fed.batch if method.rounds else config.train.batch for method in methods)
     with world.agreement():
         model = build_model(

@@ -37,12 +37,14 @@ def run(
     console: Console,
     stop: StopRequests,
     code: Code | None = None,
+    frame: Path | None = None,
 ) -> Results:
+    """All but the report. `frame` is this rank's copy of a DataFrame, to read as the data."""
     began = time.perf_counter()
     with ExitStack() as stack:
         folder = stack.enter_context(claimed(out, resume, world))
         config = world.on_root(partial(settled, config, folder))
-        setup = stack.enter_context(prepared(config, world, console, code=code))
+        setup = stack.enter_context(prepared(config, world, console, code=code, frame=frame))
         loaded, federation = time.perf_counter(), setup.data.federation
         world.on_root(partial(folder.check_same, "run", setup.config, setup.record()))
         if world.on_root(partial(folder.has, "results.json")):

@@ -9,11 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from aclmpi.config import ModelConfig
 from aclmpi.data import read_new
+from aclmpi.data.backbone import Backbone
 from aclmpi.data.drift import unlike_training
 from aclmpi.data.encoding import Encoding, NewData
 from aclmpi.data.names import value_key
 from aclmpi.errors import InputError, listing, suggest
+from aclmpi.methods.partial.newcomers import blank
 from aclmpi.models import build_model
 from aclmpi.models.assignment import architectures, channels_last
 from aclmpi.models.inference import in_batches
@@ -25,6 +28,9 @@ from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.scores import Scores, margins
 from aclmpi.tasks.task import task_of
 from aclmpi.text import printable
+
+# In place of a client, for a model without anyone's own weights.
+NOBODY = -1
 
 
 class Seat(NamedTuple):
@@ -86,21 +92,24 @@ class Models:
         prior = offsets(np.array(record["label_counts"]))
         return Seat(record["models"][method], prior, margin, 0, name if method in own else "")
 
-    def model(self, method: str, number: int, own: str = "") -> nn.Module:
+    def model(self, method: str, number: int, whose: str | int | None = None) -> nn.Module:
+        """With the own weights of all its clients; or only of the one at a place, or of the one
+        who joined under a name."""
         state = self.run.model(method, number)
         if not self.run.pools_in_part(method):
-            model = self.network(state, number)
+            model = self.network(state, self._kind(method, number))
             self._check_unchanged(model, method, number)
             return model
-        if own:
-            state = narrowed(state, np.zeros(1, np.int64), 0)
-            for name, values in self.joined[own]["weights"][method].items():
+        if whose == NOBODY:
+            return blank(state)
+        if whose is not None:
+            state = narrowed(state, np.array([0 if isinstance(whose, str) else whose]), 0)
+        if isinstance(whose, str):
+            for name, values in self.joined[whose]["weights"][method].items():
                 state[name] = torch.tensor(values).view_as(state[name])
         return Blend.of(state)
 
-    def network(self, state: State, number: int = 0) -> nn.Module:
-        """Where architectures are mixed, every client has a model, which bears its `number`."""
-        place = self.run.record["architectures"][number]
+    def network(self, state: State, place: int = 0) -> nn.Module:
         config, shape = architectures(self.run.config)[place], self.encoding.input_shape
         # Before constants were stored, a model was trained on its outputs as they came.
         task, seed = self.task.name if self._constants else None, self.run.config.seed
@@ -138,8 +147,35 @@ class Models:
                 "code that the run was trained with, or train again."
             )
 
+    @cached_property
+    def backbone(self) -> Backbone | None:
+        stored = self.encoding.reader.get("backbone")
+        return stored and Backbone.of_run(stored)
+
+    def architecture(self, method: str, client: str) -> ModelConfig:
+        return architectures(self.run.config)[self._kind(method, self.seat(client, method).number)]
+
+    def _kind(self, method: str, number: int) -> int:
+        """A model's place among the architectures, which is that of its clients."""
+        return self.run.record["architectures"][self.run.methods[method]["groups"].index(number)]
+
+    def shared_outputs(self, method: str, x: np.ndarray, rows: Tensor) -> Tensor:
+        """For a client of which nothing is known: the mean of all models, by their examples."""
+        groups, counts = np.array(self.run.methods[method]["groups"]), self.run.label_counts
+        total = torch.zeros(len(rows), self.task.width)
+        for number in range(groups.max() + 1):
+            own, model = counts[groups == number].sum(0), self.model(method, number, NOBODY)
+            outputs = self.outputs(model, x, rows, torch.zeros(len(x), dtype=torch.long))
+            outputs += torch.from_numpy(
+                self.task.offsets(own) * self.run.plans[method]["label_prior"]
+            )
+            total += (
+                (outputs.softmax(1) if self.encoding.labels else outputs) * own.sum() / counts.sum()
+            )
+        return total.clamp(min=1e-30).log() if self.encoding.labels else total
+
     def read(self, path: Path, labelled: bool) -> NewData:
-        data = read_new(path, self.run.config.data, self.encoding, labelled)
+        data = read_new(path, self.run.config.data, self.encoding, labelled, self.backbone)
         warnings = unlike_training(data.x, self.encoding, self.run.record.get("usual", {}))
         return data._replace(notes=[*data.notes, *warnings])
 

@@ -28,7 +28,7 @@ def grouping(groups: np.ndarray) -> dict[str, Any]:
 def curves(job: Job, outcome: Outcome, name: str) -> dict[str, list[tuple[int, float]]]:
     """(step, value) pairs of the training loss, and of the score that has this `name`."""
     losses = outcome.losses
-    ends = -(-np.arange(len(losses) + 1) * job.steps // len(losses))
+    ends = job.curve_ends
     means = (losses / np.diff(ends)).round(5)
     return {
         "loss": list(zip(ends[1:].tolist(), means.tolist(), strict=True)),
@@ -69,15 +69,18 @@ def finish(
 
 def tidy(folder: RunFolder) -> None:
     """A resumed run repeats this, in case it was cut short."""
-    from aclmpi.reports.pages import write_report
-
     (folder.path / "results.partial.json").unlink(missing_ok=True)
     shutil.rmtree(folder.path / "checkpoints", ignore_errors=True)
     run = StoredRun(folder.path)
     for method in run.methods:
         shutil.rmtree(folder.model_path(members_name(method), 0).parent, ignore_errors=True)
-    if not folder.has("report.html"):
-        write_report([run], folder.path / "report.html")
+
+
+def ensure_report(folder: Path) -> None:
+    from aclmpi.reports.pages import write_report
+
+    if not (folder / "report.html").exists():
+        write_report([StoredRun(folder)], folder / "report.html")
 
 
 def environment(reducer: Reducer, bf16: bool) -> dict[str, Any]:

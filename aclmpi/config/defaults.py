@@ -26,12 +26,19 @@ def suited(config: Config, shape: tuple[int, ...], label_counts: np.ndarray, tas
         {"model", "models"} & config.model_fields_set
         or {"lr", "momentum", "optimizer"} & config.train.model_fields_set
     )
+    if config.train.loss and config.plan.pooling == "partial":
+        raise InputError("plan.pooling: partial needs the task's own loss. Remove train.loss.")
     plan = {} if classes else {"divergence": "gradient"}
     partial = _pools_in_part(config, shape, label_counts, untuned, classes)
     train = _training(config, name, int(label_counts.sum()), untuned, classes)
+    model = config.model.model_copy(update={} if config.models else {"name": name})
+    if config.model.backbone and config.model.name == "auto" and not config.models:
+        model = _filled(model, {"hidden": []})
+        if not {"lr", "momentum", "optimizer"} & config.train.model_fields_set:
+            train |= _on_features(shape[0], int(label_counts.sum()), classes)
     return config.model_copy(
         update={
-            "model": config.model.model_copy(update={} if config.models else {"name": name}),
+            "model": model,
             "plan": _filled(config.plan, plan).model_copy(
                 update={"pooling": "partial" if partial else "groups"}
             ),
@@ -68,6 +75,13 @@ def _training(
     return train
 
 
+def _on_features(width: int, examples: int, classes: bool) -> dict[str, Any]:
+    """For a linear model on a backbone's features, which are many and correlated."""
+    steps = int(np.clip(20 * examples // 128, 300, 3000))
+    train = {"optimizer": "sgd", "batch": 128, "steps": steps, "evaluations": 5}
+    return train | {"lr": (10 if classes else 0.5) / width, "weight_decay": "auto"}
+
+
 def _pools_in_part(
     config: Config, shape: tuple[int, ...], label_counts: np.ndarray, untuned: bool, classes: bool
 ) -> bool:
@@ -81,5 +95,5 @@ def _pools_in_part(
         )
     if config.plan.pooling != "auto":
         return config.plan.pooling == "partial"
-    wanted = untuned and config.plan.features == "random"
+    wanted = untuned and config.plan.features == "random" and not config.train.loss
     return fits and wanted and (config.data.source == "table" or not classes)

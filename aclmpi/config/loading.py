@@ -11,13 +11,15 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from aclmpi.config.schema import Config, ModelShare
+from aclmpi.config.schema import Config, ModelShare, PrivacyConfig
 from aclmpi.errors import InputError, suggest
 from aclmpi.text import decode
 
 MAX_BYTES = 2**20
 # With every alias written out.
 MAX_VALUES, MAX_DEPTH = 100_000, 20
+# Below these, the keys are the names of groups and columns.
+USERS_KEYS = ("given", "schema")
 NESTED = ("split", "shift", "aclc", "alignment")
 SHORT_FORMS = {"data": "source", "model": "name", "split": "kind", "shift": "kind"}
 
@@ -27,7 +29,7 @@ def load_config(
 ) -> Config:
     """Paths in a file are relative to that file; other paths, to the working directory."""
     if isinstance(source, Mapping):
-        origin, tree, text = "the config", _normalised(source, "the config"), ""
+        origin, tree, text = "the config", normalised(source, "the config"), ""
     else:
         origin, text = str(source), _text(Path(source))
         tree = _tree(text, origin)
@@ -75,7 +77,7 @@ def _tree(text: str, path: str) -> dict[str, Any]:
         raise InputError(f"{path} holds no keys. The smallest config is 'data: digits'.")
     if "experiments" in tree:
         raise InputError(f"{path} is a study, not a config. Start it with 'aclmpi study'.")
-    return _normalised(tree, path)
+    return normalised(tree, path)
 
 
 class _TooLarge(yaml.MarkedYAMLError):
@@ -148,7 +150,7 @@ def _key(name: object) -> str:
     return str(name).strip().lower().replace("-", "_")
 
 
-def _normalised(tree: Mapping[Any, Any], origin: str, depth: int = 0) -> dict[str, Any]:
+def normalised(tree: Mapping[Any, Any], origin: str, depth: int = 0) -> dict[str, Any]:
     if depth > 5:
         raise InputError(f"{origin}: keys are nested deeper than any section goes.")
     plain = {}
@@ -166,9 +168,16 @@ def _normalised(tree: Mapping[Any, Any], origin: str, depth: int = 0) -> dict[st
             value = {SHORT_FORMS[key]: value}
         if key == "models" and isinstance(value, list):
             value = [
-                _normalised(v, origin, depth + 1) if isinstance(v, Mapping) else v for v in value
+                normalised(v, origin, depth + 1) if isinstance(v, Mapping) else v for v in value
             ]
-        plain[key] = _normalised(value, origin, depth + 1) if isinstance(value, Mapping) else value
+        if isinstance(value, Mapping):
+            own = key in USERS_KEYS
+            value = (
+                {str(k): v for k, v in value.items()}
+                if own
+                else normalised(value, origin, depth + 1)
+            )
+        plain[key] = value
     return plain
 
 
@@ -190,11 +199,13 @@ def _override(tree: dict[str, Any], override: str) -> None:
             tree[section] = {}
         tree = tree[section]
     value = text if key == "path" and text else _parse(text, f"'{override}'")
-    tree.update(_normalised({key: value}, f"'{override}'"))
+    tree.update(normalised({key: value}, f"'{override}'"))
 
 
 def _anchor_paths(tree: dict[str, Any] | list[Any], base: Path) -> None:
     for key, value in list(tree.items() if isinstance(tree, dict) else enumerate(tree)):
+        if key in USERS_KEYS:
+            continue
         if isinstance(value, dict) or (key == "models" and isinstance(value, list)):
             _anchor_paths(value, base)
         elif isinstance(tree, dict) and isinstance(value, str | os.PathLike):
@@ -203,14 +214,17 @@ def _anchor_paths(tree: dict[str, Any] | list[Any], base: Path) -> None:
                 raise InputError(f"'{key}' has a zero byte. Write it in single quotes.")
             if key == "path" or (key == "pretrained" and text.endswith(".safetensors")):
                 tree[str(key)] = os.path.abspath(base / os.path.expanduser(text))
+            elif key == "backbone" and (found := re.fullmatch(r"(timm:|hf:)([.~].*)", text)):
+                tree["backbone"] = found[1] + os.path.abspath(base / os.path.expanduser(found[2]))
 
 
 def _valid_keys(section: type[BaseModel], prefix: str = "") -> list[str]:
     keys = []
     for name, field in section.model_fields.items():
-        keys.append(prefix + name)
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            keys += _valid_keys(field.annotation, f"{prefix}{name}.")
+        keys.append(prefix + (field.alias or name))
+        kind = PrivacyConfig if name == "privacy" else field.annotation
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            keys += _valid_keys(kind, f"{prefix}{name}.")
     return keys
 
 
@@ -239,7 +253,7 @@ def _explain(error: ValidationError) -> str:
         return f"'{key}' is a section: put its keys below it, indented, each as 'key: value'."
     reason = first["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
     if isinstance(first["input"], dict):
-        return f"{key}: {reason}."
+        return f"{key}: {reason}." if key else f"{reason}."
     value = first["input"]
     shown = reprlib.repr(value) if isinstance(value, list | tuple) else str(value)
     return f"{key} is '{shown[:80]}': {reason}."

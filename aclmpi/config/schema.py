@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from aclmpi.config.federated import FedConfig
 from aclmpi.config.values import (
+    CodeName,
     Count,
     Keyword,
     Natural,
@@ -128,7 +129,7 @@ class DataConfig(Section):
         )
         owners |= {"match_case": ("table", "images"), "tokens": ("table", "sent140")}
         owners |= {"test_share": ("table", "images", *LEAF_SOURCES)}
-        self._only_with("source", {**owners, "coarse": ("cifar100",), "image_size": ("images",)})
+        self._only_with("source", {**owners, "coarse": ("cifar100",)})
         if self.source == "table" and not self.label:
             raise ValueError("source 'table' needs 'label', the column to predict")
         self._check_task()
@@ -172,6 +173,10 @@ class ModelConfig(Section):
     hidden: Annotated[list[Count], Field(max_length=1000), Several] = [64]
     pretrained: Annotated[bool | str, Field(union_mode="left_to_right")] = False
     layer: str | None = None
+    backbone: Annotated[
+        Annotated[str, Field(pattern="^(timm|hf):.")] | None,
+        expecting("timm:NAME or hf:OWNER/NAME"),
+    ] = None
 
 
 class ModelShare(ModelConfig):
@@ -189,9 +194,11 @@ class AclcConfig(Section):
 
 class PlanConfig(Section):
     groups: Annotated[Count | Literal["auto"], expecting("a whole number, or auto")] = "auto"
-    divergence: Annotated[Literal["label-js", "joint", "conditional", "gradient"], Keyword] = (
-        "label-js"
-    )
+    divergence: Annotated[
+        Literal["label-js", "joint", "conditional", "gradient"] | CodeName,
+        expecting("label-js, joint, conditional, gradient, or module:Class"),
+    ] = "label-js"
+    given: dict[str, Annotated[list[str], Field(min_length=1), Several]] | None = None
     pooling: Annotated[Literal["auto", "partial", "groups"], Keyword] = "auto"
     capacity: Annotated[
         Positive | Literal["auto", "theory"], expecting("a positive number, auto or theory")
@@ -215,6 +222,7 @@ class TrainConfig(Section):
     ] = 0.0
     gradient: Annotated[Literal["sampled", "exact"], Keyword] = "sampled"
     augment: Annotated[list[Annotated[Literal["flip", "crop"], Keyword]], Several] = []
+    loss: Annotated[CodeName | None, expecting("module:function")] = None
     patience: Natural | None = None
     label_prior: bool = False
     finetune_steps: Count = 100
@@ -227,6 +235,18 @@ class TrainConfig(Section):
     local_steps: Count = 1
     overlap: bool = False
     checkpoint_seconds: NonNegative = 300.0
+
+
+class PrivacyConfig(Section):
+    epsilon: Annotated[Real, Field(gt=0, le=1000)]
+    delta: Annotated[Real, Field(ge=1e-12, lt=1)] = 1e-5
+    unit: Annotated[Literal["example", "client"], Keyword] = "example"
+    # BaseModel has a method of that name.
+    known: Annotated[
+        Literal["from-data"] | dict[str, Annotated[list[str], Several]],
+        expecting("from-data, or a list for each column, such as {age: [18, 100], sex: [f, m]}"),
+        Field(alias="schema"),
+    ] = {}
 
 
 class Config(Section):
@@ -242,6 +262,34 @@ class Config(Section):
     plan: PlanConfig = PlanConfig()
     train: TrainConfig = TrainConfig()
     fed: FedConfig = FedConfig()
+    privacy: PrivacyConfig | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _private_methods(cls, keys: Any) -> Any:
+        if not isinstance(privacy := keys.get("privacy"), dict):
+            return keys
+        by_client = str(privacy.get("unit")).strip().lower() == "client"
+        return {"methods": ["fedavg" if by_client else "auto"], **keys}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        data, backbone = self.data, self.model.backbone
+        if any(entry.backbone for entry in self.models):
+            raise ValueError("a backbone serves all of 'models'; name it in model.backbone")
+        if not backbone and data.source != "images" and data.image_size != 32:
+            raise ValueError(
+                f"data.image_size has no effect with source '{data.source}'; remove it, or use "
+                "source images or a model.backbone"
+            )
+        if backbone and (data.crop or self.train.augment):
+            raise ValueError(
+                "a backbone's features are computed once, so data.crop and train.augment cannot "
+                "change its images; remove them"
+            )
+        if backbone and data.source == "table" and not data.text:
+            raise ValueError("model.backbone needs images or text; name a column in data.text")
+        return self
 
     def plain(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
+        return self.model_dump(mode="json", by_alias=True)

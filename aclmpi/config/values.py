@@ -26,7 +26,8 @@ def _whole(value: Any) -> Any:
 
 
 def _word(value: Any) -> Any:
-    return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
+    plain = isinstance(value, str) and ":" not in value  # module:name is code
+    return value.strip().lower().replace("_", "-") if plain else value
 
 
 def _several(value: Any) -> Any:
@@ -49,6 +50,7 @@ def expecting(description: str) -> WrapValidator:
 
 Keyword = BeforeValidator(_word)
 Several = BeforeValidator(_several)
+CodeName = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
 Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_whole)]
 Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]

@@ -3,6 +3,7 @@
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,32 +11,66 @@ from aclmpi.config import DataConfig
 from aclmpi.data.encoding import Encoding, NewData
 from aclmpi.data.folders import Entry, file_size, share_out, visible
 from aclmpi.data.formats import damaged
-from aclmpi.data.holdings import Client, Holdings, Reader
+from aclmpi.data.holdings import Client, Given, Holdings, Reader
 from aclmpi.distributed.world import World
-from aclmpi.errors import InputError, listing
+from aclmpi.errors import CellError, InputError, listing
 from aclmpi.memory import check_room
 
 MAX_CHANNELS = 4
 KEYS = ("x_train", "y_train", "x_test", "y_test")
 
 
-def load(config: DataConfig, seed: int, world: World) -> Holdings:
+def load(config: DataConfig, seed: int, world: World, given: Given) -> Holdings:
     assert config.path
-    found = share_out(config.path, _scan, "<client>.npz files", world)
-    read = Reader(lambda numbers: [_client(found.paths[number], config.task) for number in numbers])
+    task, schema, labels, levels, ends = str(config.task), given.schema, None, None, None
+    if schema:
+        hint = "its classes, or [lowest, highest]; for times, [0, longest]"
+        schema.require({"x": "[lowest, highest] of any input", "y": hint})
+        task, levels = schema.task("y", task), schema.needed_range("x")
+        if task == "classification":
+            labels = schema.classes("y", match_case=True)[1]
+        else:
+            ends = schema.needed_range("y")
+    found, shapes = share_out(config.path, _scan, "<client>.npz files", world), set()
+
+    def client(number: int) -> Client:
+        arrays = read_arrays(path := found.paths[number])
+        own = _client(arrays, path, task)
+        shapes.add(arrays["x_train"].shape[1:])
+        if labels is None:
+            return own
+        y_train, y_test = (_numbered(y, labels, path) for y in (own.y_train, own.y_test))
+        return own._replace(y_train=y_train, y_test=y_test)
+
+    read = Reader(lambda numbers: [client(number) for number in numbers])
     with world.agreement():
         clients = read(found.mine)
-    task = config.task
     if task == "auto":
         kinds = {y.dtype.kind for c in clients for y in (c.y_train, c.y_test)}
-        kinds = set().union(*world.allgather(kinds))
+        kinds = set().union(*world.public.allgather(kinds))
         if {"f", "U"} <= kinds:
             raise InputError("Some clients' labels are text and others' numbers. Use one kind.")
         task = "regression" if "f" in kinds else "classification"
-    return Holdings(found.names, found.owners, clients, read, found.movable, task=task)
+    reader = {"given_shape": list(min(set().union(*world.public.allgather(shapes))))}
+    where = found.names, found.owners, clients, read, found.movable
+    return Holdings(*where, labels, task, levels=levels, ends=ends, reader=reader)
 
 
-def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool) -> NewData:
+def _numbered(y: np.ndarray, labels: list[Any], path: Path) -> np.ndarray:
+    known, names = {str(label): i for i, label in enumerate(labels)}, list(map(str, y.tolist()))
+    if unknown := sorted(set(names) - known.keys()):
+        quote = f"label {listing(unknown)},"
+        raise CellError(
+            f"{path} has the {quote} and the classes are {listing(labels, 10)}. Remove those "
+            "examples, or train with that class too.",
+            quote,
+        )
+    return np.array([known[name] for name in names], np.int64)
+
+
+def read_new(
+    path: Path, config: DataConfig, encoding: Encoding, labelled: bool, given: Given
+) -> NewData:
     """Reads `x` and `y`; failing those, the training part if `labelled`, and else the test part."""
     arrays, part = read_arrays(path), "train" if labelled else "test"
     keys = ["x", "y"] if "x" in arrays else [f"x_{part}", f"y_{part}"]
@@ -44,22 +79,15 @@ def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool)
             f"{path} lacks {listing(missing)}. Save an .npz with {listing(keys[: 1 + labelled])}."
         )
     x, y = inputs(arrays[keys[0]], f"{path}: {keys[0]}"), None
-    if list(x.shape[1:]) != encoding.shape:
+    if list(x.shape[1:]) != encoding.raw_shape:
         raise InputError(
             f"{path} has examples of shape {x.shape[1:]}, and the run took "
-            f"{tuple(encoding.shape)}. Give the same shape."
+            f"{tuple(encoding.raw_shape)}. Give the same shape."
         )
     if labelled:
         y = _labelled(arrays, keys[0], keys[1], path, encoding.coding.task)[1]
     if y is not None and encoding.labels:
-        labels = y.tolist()
-        known = {label: number for number, label in enumerate(encoding.labels)}
-        if unknown := sorted(set(labels) - known.keys()):
-            raise InputError(
-                f"{path} has the label {listing(unknown)}, and the run knows "
-                f"{listing(encoding.labels, 10)}. Remove those examples, or train again."
-            )
-        y = np.array([known[label] for label in labels])
+        y = _numbered(y, encoding.labels, path)
     return NewData(x, y, "row", list(range(len(x))))
 
 
@@ -92,8 +120,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         raise damaged(path, "it is no NumPy file" if "pickle" in str(error) else error) from None
 
 
-def _client(path: Path, task: str) -> Client:
-    arrays = read_arrays(path)
+def _client(arrays: dict[str, np.ndarray], path: Path, task: str) -> Client:
     if missing := [key for key in KEYS if key not in arrays]:
         raise InputError(f"{path} lacks {listing(missing)}. Save {listing(KEYS)} in it.")
     x_train, y_train = _labelled(arrays, "x_train", "y_train", path, task)

@@ -29,7 +29,7 @@ def measures(x: np.ndarray, encoding: Encoding) -> dict[str, np.ndarray]:
                 found[f"column '{f['name']}'"] = x[:, at] * f["std"] + f["mean"]
             at += 1 + f["flagged"] if f["categories"] is None else len(f["categories"])
         return found
-    if encoding.text:
+    if encoding.text or "backbone" in encoding.reader:
         return {}
     flat = x.reshape(len(x), int(np.prod(encoding.shape)))
     blocks = np.array_split(flat, flat.size // 2**22 + 1)

@@ -44,6 +44,12 @@ class Encoding:
     crop: int | None = None
     reader: dict[str, Any] = field(default_factory=dict)
     target: dict[str, Any] = field(default_factory=dict)
+    bounds: list[float] | None = None  # that inputs are clipped to, before they are scaled
+
+    @property
+    def raw_shape(self) -> list[int]:
+        """Of an example before any backbone."""
+        return self.reader.get("backbone", {}).get("shape", self.shape)
 
     @cached_property
     def coding(self) -> Target:
@@ -72,9 +78,13 @@ class Encoding:
             moments = torch.tensor([self.mean, self.std], dtype=torch.float32, device=x.device)
             self._scales[x.device] = moments[0], 1 / moments[1]
         mean, scale = self._scales[x.device]
-        x = x.to(torch.float32, copy=True).sub_(mean).mul_(scale)
+        x = x.to(torch.float32, copy=True)
+        measured = x[:, : -self.text.length] if self.text else x
+        if self.bounds:
+            measured.clamp_(*self.bounds)
+        x.sub_(mean).mul_(scale)
         if x.ndim == 2:
-            x[:, : -self.text.length if self.text else None].clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+            measured.clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS)
             return x.contiguous()
         x = x.permute(0, 3, 1, 2)
         return x if channels_last else x.contiguous()

@@ -108,13 +108,14 @@ def federate(
 ) -> Federation:
     """Collective: agree on shapes, labels and scaling, from each client's summary."""
     mine, source = np.flatnonzero(held.owners == world.rank), held.read
-    validating = config.evaluate == "validation" and not held.validation
+    validates = config.evaluate == "validation" and not held.validation
 
     def split(numbers: np.ndarray, clients: list[Client]) -> list[Client]:
-        if not validating:
+        if not validates:
             return clients
         return [
-            _validating(c, config, seed, i) for i, c in zip(numbers.tolist(), clients, strict=True)
+            validating(c, config, seed, i, False)
+            for i, c in zip(numbers.tolist(), clients, strict=True)
         ]
 
     def coded(numbers: np.ndarray, clients: list[Client]) -> tuple[Examples, Examples]:
@@ -123,23 +124,23 @@ def federate(
             for i, c in zip(numbers.tolist(), clients, strict=True)
         ]
         return (
-            _joined([(c.x_train, c.y_train) for c in clients], shape, code, folds),
-            _joined([(c.x_test, c.y_test) for c in clients], shape, code, []),
+            examples_joined([(c.x_train, c.y_train) for c in clients], shape, code, folds),
+            examples_joined([(c.x_test, c.y_test) for c in clients], shape, code, []),
         )
 
     def code(y: list[np.ndarray]) -> np.ndarray:
         joined = np.concatenate(y) if y else np.zeros(0)
-        return coding.coded(joined if held.labels or target else _numbered(joined, labels))
+        return coding.coded(joined if held.labels or target else numbered(joined, labels))
 
     def read(numbers: np.ndarray) -> tuple[Examples, Examples]:
         return coded(numbers, split(numbers, source(numbers)))
 
     clients = split(mine, held.clients)
-    shape = _common_shape(clients, [held.names[i] for i in mine], world)
+    shape = common_shape(clients, [held.names[i] for i in mine], world)
     labels, target = [], fitted_target(held.task, [c.y_train for c in clients], world)
     if not target:
-        labels = held.labels or _common_labels(clients, world)
-        _check_labels(labels)
+        labels = held.labels or common_labels(clients, world)
+        check_labels(labels)
     coding = target_of(labels, target)
     train, test = coded(mine, clients)
 
@@ -154,7 +155,11 @@ def federate(
 
     label_counts = counted(coding.strata(train.y), coding.count)
     test_sizes = world.allgather_rows(np.diff(test.starts), held.owners)
-    digests = everyones([_digest(*train.of(s), *test.of(s)) for s in slots], 8, np.uint8)
+    # A backbone's features are rounded otherwise on another machine; their means are compared.
+    exact = shape[0] - held.reader.get("backbone", {}).get("width", 0)
+    parts = ((train.of(slot), test.of(slot)) for slot in slots)
+    hashed = [_digest(a[:, :exact], b, c[:, :exact], d) for (a, b), (c, d) in parts]
+    digests = everyones(hashed, 8, np.uint8)
     if not test_sizes.any():
         raise InputError(
             "No client has enough examples to keep some for testing, so nothing could be scored. "
@@ -168,7 +173,7 @@ def federate(
 
     mean, std = np.zeros(shape[-1]), np.ones(shape[-1])
     if not held.scaled:
-        mean, std = _moments(train.x.reshape(-1, shape[-1]), world)
+        mean, std = pooled_moments(train.x.reshape(-1, shape[-1]), world)
     notes = list(held.notes)
     if untested := [held.names[i] for i in np.flatnonzero(test_sizes == 0)]:
         notes.append(f"Trained but not scored, for want of test examples: {listing(untested)}.")
@@ -205,18 +210,21 @@ def federate(
     )
 
 
-def _validating(client: Client, config: DataConfig, seed: int, number: int) -> Client:
+def validating(client: Client, config: DataConfig, seed: int, number: int, blind: bool) -> Client:
     """The client with a fifth of its training examples in place of its test examples."""
     x, y = client.x_train, client.y_train
     if client.lots is None:
-        held = held_out(y, VALIDATION_SHARE, stream(seed, "validation", number))
+        held = held_out(y, VALIDATION_SHARE, stream(seed, "validation", number), blind)
         return Client(x[~held], y[~held], x[held], y[held])
     held = client.lots < validation_bound(config)
     held &= not held.all()
-    return Client(x[~held], y[~held], x[held], y[held], client.lots[~held], client.lots[held])
+    lots, shares = (client.lots[~held], client.lots[held]), client.shares
+    return Client(
+        x[~held], y[~held], x[held], y[held], *lots, None if shares is None else shares[~held]
+    )
 
 
-def _common_shape(clients: list[Client], names: list[str], world: World) -> tuple[int, ...]:
+def common_shape(clients: list[Client], names: list[str], world: World) -> tuple[int, ...]:
     seen = {c.x_train.shape[1:]: name for c, name in zip(clients, names, strict=True)}
     shapes = {shape: name for part in world.allgather(seen) for shape, name in part.items()}
     if len(shapes) > 1:
@@ -225,7 +233,7 @@ def _common_shape(clients: list[Client], names: list[str], world: World) -> tupl
     return next(iter(shapes))
 
 
-def _common_labels(clients: list[Client], world: World) -> list[Any]:
+def common_labels(clients: list[Client], world: World) -> list[Any]:
     seen = set()
     for client in clients:
         seen.update(np.unique(client.y_train)[: MAX_CLASSES + 1].tolist())
@@ -236,7 +244,7 @@ def _common_labels(clients: list[Client], world: World) -> list[Any]:
     return sorted(labels)
 
 
-def _check_labels(labels: list[Any]) -> None:
+def check_labels(labels: list[Any]) -> None:
     if len(labels) > MAX_CLASSES:
         raise InputError(
             f"The labels take over {MAX_CLASSES:,} values. If they are numbers to predict, set "
@@ -246,7 +254,7 @@ def _check_labels(labels: list[Any]) -> None:
         raise InputError(f"Every label is '{labels[0]}'. Give examples of two classes or more.")
 
 
-def _joined(
+def examples_joined(
     parts: list[tuple[np.ndarray, np.ndarray]],
     shape: tuple[int, ...],
     code: Callable[[list[np.ndarray]], np.ndarray],
@@ -262,7 +270,7 @@ def _joined(
     )
 
 
-def _numbered(y: np.ndarray, labels: list[Any]) -> np.ndarray:
+def numbered(y: np.ndarray, labels: list[Any]) -> np.ndarray:
     values, inverse = np.unique(y, return_inverse=True)
     number = {label: i for i, label in enumerate(labels)}
     return np.array([number.get(value, -1) for value in values.tolist()], np.int64)[inverse]
@@ -284,7 +292,7 @@ def _all_alike(x: np.ndarray, world: World) -> bool:
     return not any(anywhere) and len(set().union(*firsts)) == 1
 
 
-def _moments(values: np.ndarray, world: World) -> tuple[np.ndarray, np.ndarray]:
+def pooled_moments(values: np.ndarray, world: World) -> tuple[np.ndarray, np.ndarray]:
     """Mean and deviation of each column, rounded so that the order of the sums cannot show."""
     length = max(1, 2**20 // values.shape[1])
     blocks = [values[start : start + length] for start in range(0, len(values), length)]

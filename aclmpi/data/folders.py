@@ -64,11 +64,15 @@ def share_out(
                 raise InputError(
                     f"{other.path} and {entry.path} are both client '{entry.name}'. Keep one."
                 )
-    seen = world.allgather({name: entry.size for name, entry in here.items()})
+    # A file's size in bytes depends on its values.
+    sizes = {name: 1 if world.sealed else entry.size for name, entry in here.items()}
+    seen = world.public.allgather(sizes)
     names = sorted(set().union(*seen), key=natural_order)
     if not names:
         problem = (
-            f"holds no {expected}" if any(world.allgather(folder.exists())) else "does not exist"
+            f"holds no {expected}"
+            if any(world.public.allgather(folder.exists()))
+            else "does not exist"
         )
         raise InputError(f"data.path {folder} {problem}. Name a folder with {expected}.")
     check_client_count(len(names))
@@ -79,8 +83,8 @@ def share_out(
                 f"The hosts have different copies of client '{name}' in {folder}. "
                 "Copy the same one to each, or keep it on one host."
             )
-    sizes = [seen[ranks[0]][name] for name, ranks in zip(names, allowed, strict=True)]
-    owners = place(sizes, world.size, allowed)
+    loads = [seen[ranks[0]][name] for name, ranks in zip(names, allowed, strict=True)]
+    owners = place(loads, world.size, allowed)
     movable = np.array([len(ranks) == world.size for ranks in allowed])
     paths = {number: here[name].path for number, name in enumerate(names) if name in here}
     return Listing(names, owners, movable, np.flatnonzero(owners == world.rank), paths)

@@ -1,14 +1,16 @@
 """What a source returns, and the rules that all sources share."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from aclmpi.config import DataConfig
+from aclmpi.data.schema import Range, Schema
 from aclmpi.errors import InputError
+from aclmpi.models.backbones import Framing
 
 MAX_CLIENTS = 20_000
 VALIDATION_SHARE = 0.2
@@ -16,6 +18,21 @@ VALIDATION_SHARE = 0.2
 
 # Where a client's test examples came from: its number, a file, and the lines if it has any.
 Tested = tuple[int, str, np.ndarray | None]
+
+
+class TextEncoder(Protocol):
+    @property
+    def length(self) -> int: ...
+
+    def encoded(self, texts: Collection[str]) -> np.ndarray: ...
+
+
+class Given(NamedTuple):
+    """What a source is to use in place of its own choices."""
+
+    text: TextEncoder | None = None
+    framing: Framing | None = None  # of image files
+    schema: Schema | None = None
 
 
 class Client(NamedTuple):
@@ -30,6 +47,7 @@ class Client(NamedTuple):
     y_test: np.ndarray
     lots: np.ndarray | None = None  # of the training examples' subjects; see table/subjects.py
     test_lots: np.ndarray | None = None
+    shares: np.ndarray | None = None  # of each training example in its subject's rows
 
 
 @dataclass
@@ -62,6 +80,8 @@ class Holdings:
     task: str = "classification"
     true_groups: np.ndarray | None = None
     scaled: bool = False
+    levels: Range | None = None  # of the inputs, where that is known without looking
+    ends: Range | None = None  # of a number or a time to predict, from the schema
     validation: bool = False  # the source has already put validation data in place of test data
     reader: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -82,9 +102,10 @@ def in_order(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return order[np.lexsort(np.atleast_2d(y[order].T))]
 
 
-def held_out(y: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
-    """Which examples to hold out: `share` of them, rounded down, spread over the targets."""
-    order = in_order(y, rng)
+def held_out(y: np.ndarray, share: float, rng: np.random.Generator, blind: bool) -> np.ndarray:
+    """Which examples to hold out: `share` of them, rounded down, spread over the targets.
+    If `blind`, at random: that spread would tell of the targets that stay."""
+    order = rng.permutation(len(y)) if blind else in_order(y, rng)
     count = int(len(y) * share + 1e-9)
     held = np.zeros(len(y), bool)
     held[order[((np.arange(count) + rng.random()) * len(y) / max(count, 1)).astype(int)]] = True

@@ -10,7 +10,7 @@ import numpy as np
 from aclmpi.config import DataConfig
 from aclmpi.data.encoding import Encoding, NewData
 from aclmpi.data.folders import Entry, files_below, share_out
-from aclmpi.data.holdings import Client, Holdings, Reader, Tested, held_out
+from aclmpi.data.holdings import Client, Given, Holdings, Reader, Tested, held_out
 from aclmpi.data.image_folders import SUFFIXES, Listed, client_folders, is_image, listed
 from aclmpi.data.names import natural_order, one_yes_and_no, places_of, value_key
 from aclmpi.data.pixels import decoded, float_factor, float_peak
@@ -24,9 +24,12 @@ MAX_BYTES = 2**33
 COPIES = 3
 
 
-def load(config: DataConfig, seed: int, world: World) -> Holdings:
+def load(config: DataConfig, seed: int, world: World, given: Given) -> Holdings:
     assert config.path
-    root, side, numeric = config.path, config.image_size, config.task == "regression"
+    root, schema, framing = config.path, given.schema, given.framing
+    side, numeric = framing.side if framing else config.image_size, config.task == "regression"
+    if schema:
+        schema.require({"y": "[lowest, highest]" if numeric else "the classes"})
     folders: dict[str, list[Path]] = {}
 
     def everything(name: str) -> list[Path]:
@@ -40,18 +43,29 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
     with world.agreement():
         mine = [listed(folders[found.names[number]], root) for number in found.mine]
     files = [file for own in mine for file in own.files]
-    peak = float(world.max(np.array([float_peak(files)]))[0])
-    on_host = sum(world.on_this_host(len(files))[1])
+    # With a schema no range is read from the pixels, so floating-point ones run from 0 to 1.
+    peak = 1.0 if schema else float(world.public.max(np.array([float_peak(files)]))[0])
+    on_host = sum(world.public.on_this_host(len(files))[1])
     with world.agreement():
-        _check_room(len(files), on_host, side, 4 if peak >= 0 else 1)
+        _check_room(len(files), on_host, side, 4 if peak >= 0 and not schema else 1)
     notes: list[str] = []
-    labels = _labels([name for own in mine for name in own.classes], config, world, notes)
+    classes = [name for own in mine for name in own.classes]
+    if numeric:
+        labels = []
+    elif schema:
+        labels = [str(label) for label in schema.classes("y", config.match_case)[1]]
+    else:
+        labels = _labels([*{*classes}] if world.sealed else classes, config, world.public, notes)
 
     def split(number: int, own: Listed) -> tuple[np.ndarray, np.ndarray]:
         y = _values(own.classes) if numeric else _numbers(own.classes, labels, config)
+        if labels and (y < 0).any():
+            raise InputError(
+                f"Client '{found.names[number]}' has a class that privacy.schema lacks. List it."
+            )
         if own.test is None:
             key = zlib.crc32(value_key(found.names[number]).encode(errors="replace"))
-            return y, held_out(y, config.test_share, stream(seed, "test split", key))
+            return y, held_out(y, config.test_share, stream(seed, "test split", key), world.sealed)
         if own.test.all():
             raise InputError(
                 f"Client '{found.names[number]}' has no train folder. Give it one; or leave it "
@@ -61,7 +75,7 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
 
     def client(number: int) -> Client:
         own = listed(folders[found.names[number]], root)
-        (y, test), x = split(number, own), decoded(own.files, side, float_factor(peak))
+        (y, test), x = split(number, own), decoded(own.files, side, float_factor(peak), framing)
         return Client(x[~test], y[~test], x[test], y[test])
 
     read = Reader(lambda wanted: [client(number) for number in wanted])
@@ -74,11 +88,12 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
     ]
     every = (file for number in found.mine for file in everything(found.names[number]))
     others = [str(file.relative_to(root)) for file in every if not is_image(file)]
-    if skipped := sorted(name for part in world.allgather(others) for name in part):
+    told = [] if world.sealed else world.allgather(others)
+    if skipped := sorted(name for part in told for name in part):
         notes.insert(0, f"Skipped, as not images: {listing(skipped, 3)}.")
-    if given := sum(world.allgather(sum(own.test is not None for own in mine))):
+    if count := sum(world.public.allgather(sum(own.test is not None for own in mine))):
         notes.append(
-            f"The folders give the split of {given:,} of {len(found.names):,} clients. Validation "
+            f"The folders give the split of {count:,} of {len(found.names):,} clients. Validation "
             "images are for training where there is a test folder, and else for testing."
         )
     return Holdings(
@@ -89,13 +104,17 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
         found.movable,
         None if numeric else labels,
         "regression" if numeric else "classification",
+        levels=(0, 255) if schema else None,
+        ends=schema.needed_range("y") if schema and numeric else None,
         reader={"float_factor": float_factor(peak)} if peak >= 0 else {},
         notes=notes,
         tested=tested,
     )
 
 
-def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool) -> NewData:
+def read_new(
+    path: Path, config: DataConfig, encoding: Encoding, labelled: bool, given: Given
+) -> NewData:
     """One image or a folder of them; with labels, a folder of the form class/file."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Name an image or a folder of images.")
@@ -112,9 +131,10 @@ def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool)
         files = list(filter(is_image, files_below(path))) if path.is_dir() else [path]
         if not files:
             raise InputError(f"{path} holds no images. Use the endings {listing(SUFFIXES, 20)}.")
-    _check_room(len(files), len(files), config.image_size, 1)
+    side = given.framing.side if given.framing else config.image_size
+    _check_room(len(files), len(files), side, 1)
     ids = [str(file.relative_to(path)) if path.is_dir() else file.name for file in files]
-    x = decoded(files, config.image_size, encoding.reader.get("float_factor"))
+    x = decoded(files, side, encoding.reader.get("float_factor"), given.framing)
     return NewData(x, y, "file", ids)
 
 

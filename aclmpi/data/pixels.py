@@ -11,6 +11,7 @@ import torch
 from PIL import Image, ImageOps
 
 from aclmpi.errors import InputError, listing
+from aclmpi.models.backbones import Framing
 
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 MAX_PIXELS = 80_000_000
@@ -33,13 +34,18 @@ def float_factor(peak: float) -> float:
     return 255.0 if peak <= MAX_UNIT else 1.0
 
 
-def decoded(files: Sequence[Path], side: int, factor: float | None) -> np.ndarray:
+def decoded(
+    files: Sequence[Path], side: int, factor: float | None, framing: Framing | None = None
+) -> np.ndarray:
     """(n, side, side, 3): bytes, or float32 if an image needs it. `factor` multiplies
-    floating-point pixels; a run that stored none judged each image by itself."""
+    floating-point pixels; a run that stored none judged each image by itself. Images are stretched,
+    unless a backbone has a `framing`."""
     x, faults = np.empty((len(files), side, side, 3), np.uint8), []
     with warnings.catch_warnings(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
         warnings.simplefilter("ignore")  # on odd metadata, and on sizes that are refused here
-        for row, found in enumerate(pool.map(partial(_square, side=side, factor=factor), files)):
+        for row, found in enumerate(
+            pool.map(partial(_square, side=side, factor=factor, framing=framing), files)
+        ):
             if isinstance(found, str):
                 faults.append(f"{files[row]} ({found})")
             else:
@@ -50,23 +56,32 @@ def decoded(files: Sequence[Path], side: int, factor: float | None) -> np.ndarra
     return x
 
 
-def _square(path: Path, side: int, factor: float | None) -> np.ndarray | str:
-    """Upright, on white, and stretched; or else what is wrong with it."""
+def _square(
+    path: Path, side: int, factor: float | None, framing: Framing | None
+) -> np.ndarray | str:
+    """Upright and on white; or else what is wrong with it."""
+
+    def resized(image: Image.Image) -> np.ndarray:
+        if framing is None:
+            return np.asarray(image.resize((side, side), Image.Resampling.BILINEAR))
+        half, (x, y) = min(image.size) * min(framing.share, 1) / 2, np.divide(image.size, 2)
+        box = (x - half, y - half, x + half, y + half)
+        return np.asarray(image.resize((side, side), Image.Resampling[framing.mode.upper()], box))
+
     image = _read(path, side)
     if isinstance(image, np.ndarray):
         values = _levels(image, factor)
         low, high = values.min(), values.max()
         if low < 0 or high > 255 or 0 < high - low < MIN_LEVELS:
             planes = [Image.fromarray(plane.copy()) for plane in np.moveaxis(values, 2, 0)]
-            resized = [plane.resize((side, side), Image.Resampling.BILINEAR) for plane in planes]
-            return np.broadcast_to(np.dstack([np.asarray(p) for p in resized]), (side, side, 3))
+            return np.broadcast_to(np.dstack([resized(p) for p in planes]), (side, side, 3))
         rounded = values.round().astype(np.uint8)
         image = Image.fromarray(rounded if rounded.shape[2] > 1 else rounded[..., 0])
     if isinstance(image, str):
         return image
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(image.convert("RGB").resize((side, side), Image.Resampling.BILINEAR))
+    return resized(image.convert("RGB"))
 
 
 def _levels(pixels: np.ndarray, factor: float | None) -> np.ndarray:

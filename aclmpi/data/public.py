@@ -9,7 +9,7 @@ from aclmpi.config import DataConfig
 from aclmpi.data.arrays import read_new
 from aclmpi.data.catalogue import locate
 from aclmpi.data.formats import ImageFile
-from aclmpi.data.holdings import Client, Holdings, Reader, check_client_count
+from aclmpi.data.holdings import Client, Given, Holdings, Reader, check_client_count
 from aclmpi.data.shifts import group_count, shifted
 from aclmpi.data.splits import blocks, deal
 from aclmpi.distributed.placement import place
@@ -50,7 +50,7 @@ def _pool(files: list[ImageFile], classes: int, source: str) -> Pool:
     return Pool(files, starts, joined)
 
 
-def load(config: DataConfig, seed: int, world: World) -> Holdings:
+def load(config: DataConfig, seed: int, world: World, given: Given) -> Holdings:
     check_client_count(config.clients)
     validation = config.evaluate == "validation"
     with world.agreement():
@@ -87,5 +87,13 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
     names = [str(i) for i in range(config.clients)]
     labels = list(range(found.classes))
     return Holdings(
-        names, owners, clients, read, True, labels, true_groups=true_groups, validation=validation
+        names,
+        owners,
+        clients,
+        read,
+        True,
+        labels,
+        true_groups=true_groups,
+        validation=validation,
+        levels=(0, 16 if config.source == "digits" else 255),
     )

@@ -37,6 +37,10 @@ class Vocabulary:
     words: list[str]
     length: int
 
+    @classmethod
+    def of(cls, words: list[str], length: int) -> "Vocabulary":
+        return cls(sorted(set(tokens(" ".join(words)))), length)
+
     @property
     def size(self) -> int:
         return FIRST_WORD + len(self.words)

@@ -31,6 +31,8 @@ def load_mpi() -> Any:
 
 
 class World:
+    sealed = False  # see sealed.py
+
     def __init__(self, comm: Any = None) -> None:
         self.mpi = load_mpi()
         from mpi4py.util import pkl5
@@ -44,6 +46,11 @@ class World:
         self.size: int = comm.size
         self.is_root = self.rank == 0
         self.chunk_bytes = CHUNK_BYTES
+
+    @property
+    def public(self) -> "World":
+        """For what is no secret even under privacy."""
+        return self
 
     def broadcast(self, value: T, root: int = 0) -> T:
         return value if self.size == 1 else self.objects.bcast(value, root)

@@ -11,6 +11,7 @@ from aclmpi.data import augmentation
 from aclmpi.data.federation import Examples, Federation
 from aclmpi.data.folds import Held
 from aclmpi.models.table import Personal
+from aclmpi.tasks.plugged import Loss
 from aclmpi.tasks.task import Task
 
 
@@ -34,9 +35,11 @@ class ClientData:
         device: torch.device,
         channels_last: bool,
         augment: Sequence[str] = (),
+        loss: Loss | None = None,
     ) -> None:
         self.federation, self.task, self.device = federation, task, device
         self.channels_last, self.augment = channels_last, augment
+        self.loss = loss or task.losses  # what training minimises
         # The random numbers that a training example takes.
         self.draws = 2 * bool(federation.encoding.crop) + augmentation.DRAWS * bool(augment)
         self._upload()
@@ -88,7 +91,7 @@ class ClientData:
     def losses(self, outputs: Tensor, rows: Tensor, label_prior: bool) -> Tensor:
         """Of each of the training examples at `rows`."""
         outputs = self._adjusted(outputs, self.train, rows, label_prior)
-        return self.task.losses(outputs, self.train.y[rows])
+        return self.loss(outputs, self.train.y[rows])
 
     def records(self, outputs: Tensor, part: Resident, rows: Tensor, label_prior: bool) -> Tensor:
         return self.task.records(self._adjusted(outputs, part, rows, label_prior), part.y[rows])

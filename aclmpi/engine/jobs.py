@@ -1,6 +1,6 @@
 """What is to be trained, and what the loop asks of whoever trains it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -60,6 +60,12 @@ class Job:
         ends = np.bincount(self.groups).cumsum()[:-1]
         return np.split(np.argsort(self.groups, kind="stable"), ends)
 
+    def served(self, models: Sequence[int]) -> np.ndarray:
+        """Each model's weight in the job's curves. Over all models, they sum to 1."""
+        if self.rounds or self.members:
+            return np.full(len(models), 1 if self.rounds else 1 / len(self.users))
+        return np.array([len(self.users[model]) for model in models]) / len(self.groups)
+
     def architecture(self, model: int, of_client: np.ndarray) -> int:
         return self.members.architecture if self.members else int(of_client[self.users[model][0]])
 
@@ -84,6 +90,11 @@ class Job:
     @property
     def curve_points(self) -> int:
         return min(CURVE_POINTS, self.steps)
+
+    @property
+    def curve_ends(self) -> np.ndarray:
+        """From 0: the steps after which each point of the loss curve is complete."""
+        return -(-np.arange(self.curve_points + 1) * self.steps // self.curve_points)
 
     def feeders(self, model: int) -> tuple[np.ndarray, np.ndarray]:
         """The clients that a model trains on, and their weights."""

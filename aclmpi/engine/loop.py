@@ -77,6 +77,7 @@ class Loop:
     def _train(self, work: Work, assignment: Assignment, team: Team) -> None:
         marks, stride = work.job.marks, work.job.stride
         done, interval = assignment.first, stride
+        share = float(work.job.served(assignment.models).sum()) / team.world.size
         while done < assignment.last:
             first, began = done, time.perf_counter()
             done = min(first + interval, assignment.last, next(m for m in marks if m > first))
@@ -90,6 +91,7 @@ class Loop:
                 self.coordinator.meet()  # which raises it on every rank
             pace = (time.perf_counter() - began) / (done - first)
             self._tally.steps += (done - first) * len(assignment.models) * team.world.is_root
+            self._tally.spans.append((first, done, share))
             if done in marks:
                 self._evaluate(work, marks.index(done), done == marks[-1], team)
             if done == assignment.last:

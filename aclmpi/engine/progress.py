@@ -40,6 +40,8 @@ class Tally:
     job: str
     losses: np.ndarray | float = 0.0
     steps: int = 0  # times models; counted by the team's first rank
+    # The first and last of some steps, and this rank's share in the job's curves over them.
+    spans: list[tuple[int, int, float]] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     scores: list[tuple[str, int, float]] = field(default_factory=list)  # output, point, amount
     records: list[tuple[str, int, np.ndarray]] = field(default_factory=list)  # by output, client

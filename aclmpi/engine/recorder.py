@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Protocol
 
 import numpy as np
@@ -17,6 +18,9 @@ from aclmpi.storage.files import write_bytes
 from aclmpi.storage.folder import RunFolder
 from aclmpi.tasks.task import Task, widened
 
+# The steps that all of a job's models have taken together, and the latest loss.
+Point = tuple[int, float]
+
 
 class Observer(Protocol):
     """Is called on rank 0."""
@@ -24,6 +28,9 @@ class Observer(Protocol):
     def say(self, note: str) -> None: ...
 
     def advanced(self, job: Job, share: float) -> None: ...
+
+    def learnt(self, job: Job, outcomes: dict[str, Outcome], reached: int, now: Point) -> None:
+        """The curves are final up to the step `reached`."""
 
     def finished(self, job: Job, outcomes: dict[str, Outcome]) -> None: ...
 
@@ -62,6 +69,11 @@ class Recorder:
         self.saved_at = time.perf_counter()
         self._origins = began - self.progress.seconds, self.saved_at - self.progress.training
         self._steps = {job: sum(steps.values()) for job, steps in self.steps_done().items()}
+        self._spans = {
+            name: [(0, step, self.jobs[name].served([n])[0]) for n, step in steps.items()]
+            for name, steps in self.steps_done().items()
+        }
+        self._passed: dict[str, dict[int, float]] = {}
         self._ranks, self._announced = 1, set[str]()
         self._open: Counter[str] = Counter()  # by job, the assignments on ranks that are not over
         self.ended = 0
@@ -147,6 +159,21 @@ class Recorder:
             self._steps[job.name] += tally.steps
             total = job.steps * (1 if job.rounds else job.weights.shape[0])
             self.observer.advanced(job, self._steps[job.name] / total)
+        if tally.spans and not self.failure:
+            self._show(job, tally)
+
+    def _show(self, job: Job, tally: Tally) -> None:
+        """A point of a curve is final once every rank of every model has passed it."""
+        points = [*job.curve_ends[1:].tolist(), *job.marks]
+        passed = self._passed.setdefault(job.name, dict.fromkeys(sorted(points), 0.0))
+        for first, last, share in self._spans.pop(job.name, []) + tally.spans:
+            passed |= {step: part + share for step, part in passed.items() if first < step <= last}
+        reached = max(takewhile(lambda step: passed[step] > 1 - 1e-9, passed), default=0)
+        weight = sum((last - first) * share for first, last, share in tally.spans)
+        now = self._steps[job.name], float(np.sum(tally.losses)) / weight
+        outcomes = {name: self.progress.outcomes[name] for name in job.outputs}
+        with self._noting_failure():
+            self.observer.learnt(job, outcomes, reached, now)
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:

@@ -82,9 +82,7 @@ class GroupTrainer:
         if decay == "auto":
             weights = job.weights[self.models]
             decay = PRIOR_STRENGTH * (weights.power(2) @ (1 / data.federation.sizes))
-        served = np.array([len(job.users[model]) for model in self.models]) / len(job.groups)
-        if job.members:
-            served += 1 / len(job.users)
+        served = job.served(self.models)
         here = [member.part(job, model, config).weight for model in self.models]
         self._served, self._share, decays = (
             data.on_device(np.full(count, values, np.float32)[:, None])

@@ -1,8 +1,8 @@
 """What the methods cannot do, refused before any work."""
 
 from aclmpi.config import Config, ModelConfig, differences
-from aclmpi.errors import InputError, listing, suggest
-from aclmpi.methods.registry import METHODS
+from aclmpi.errors import InputError, listing
+from aclmpi.methods.registry import METHODS, method_of
 
 MAX_PLANNED = 12_000
 MAX_SOLVED = 500
@@ -15,15 +15,14 @@ STEPWISE_KEYS = (
 
 def check_methods(config: Config) -> None:
     for name in config.methods:
-        if name not in METHODS:
-            raise InputError(f"methods: there is no '{name}'. {suggest(name, METHODS)}")
+        method_of(name)
         if config.methods.count(name) > 1:
             raise InputError(f"methods: '{name}' is listed twice. List it once.")
-    if config.models and config.model != ModelConfig():
+    if config.models and config.model != ModelConfig(backbone=config.model.backbone):
         raise InputError(
             "Both 'model' and 'models' are set. Keep 'models' only to mix architectures."
         )
-    sharing = [name for name in config.methods if METHODS[name].shares_weights]
+    sharing = [name for name in config.methods if method_of(name).shares_weights]
     if config.models and sharing:
         others = ", ".join(name for name, method in METHODS.items() if not method.shares_weights)
         raise InputError(
@@ -35,7 +34,7 @@ def check_methods(config: Config) -> None:
             "plan.features: learned needs one 'model' for all. Use random or pretrained."
         )
     for name in config.methods:
-        if METHODS[name].groups_from_training and config.plan.groups == "auto":
+        if method_of(name).groups_from_training and config.plan.groups == "auto":
             raise InputError(
                 f"{name} needs its number of models. Set plan.groups, such as plan.groups=4."
             )
@@ -43,7 +42,7 @@ def check_methods(config: Config) -> None:
 
 def unread_settings(config: Config) -> list[str]:
     """A note on the keys that were changed, and that none of the methods looks at."""
-    methods = [METHODS[name] for name in config.methods]
+    methods = [method_of(name) for name in config.methods]
     needs = [method.needs(config) for method in methods]
     unread = {key for method in METHODS.values() for key in method.reads}
     unread -= {key for method in methods for key in method.reads}
@@ -52,10 +51,13 @@ def unread_settings(config: Config) -> list[str]:
     if all(method.rounds for method in methods) and config.plan.features != "learned":
         unread |= {f"train.{key}" for key in STEPWISE_KEYS}
     if not any(need.weights for need in needs):
-        unread |= {f"plan.{key}" for key in ("divergence", "capacity", "solver", "weights")}
+        unread |= {f"plan.{key}" for key in ("capacity", "solver", "weights")}
+    if not any(need.weights or need.divergence for need in needs):
+        unread.add("plan.divergence")
     if not any(need.groups for need in needs):
         unread.add("plan.groups")
-    changes = differences(Config(data=config.data).plain(), config.plain())
+    usual = {section: Config.model_fields[section].default for section in ("plan", "train", "fed")}
+    changes = differences(config.model_copy(update=usual).plain(), config.plain())
     keys = [change.split()[0] for change in changes]
     keys = [key for key in keys if any(f"{key}.".startswith(f"{each}.") for each in unread)]
     note = f"No effect, since {listing(config.methods, 20)} never read them: {listing(keys, 20)}."
@@ -64,8 +66,8 @@ def unread_settings(config: Config) -> list[str]:
 
 def check_limits(config: Config, clients: int, classes: int = 1) -> None:
     """Refuse what cannot be planned, before the work that would show it."""
-    plan, needs = config.plan, {name: METHODS[name].needs(config) for name in config.methods}
-    weights = any(need.weights for need in needs.values())
+    plan, needs = config.plan, {name: method_of(name).needs(config) for name in config.methods}
+    weights = any(need.weights or need.divergence for need in needs.values())
     summaries = any(need.summaries for need in needs.values())
     sdp = any(need.sdp for need in needs.values()) and plan.planner == "sdp"
     limits = [

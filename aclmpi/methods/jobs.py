@@ -11,7 +11,7 @@ from aclmpi.engine.jobs import Job
 from aclmpi.engine.workload import Workload
 from aclmpi.methods.baselines import centralized
 from aclmpi.methods.partial.members import members_job
-from aclmpi.methods.registry import METHODS
+from aclmpi.methods.registry import method_of
 from aclmpi.planning.plan import Plan, by_size
 from aclmpi.planning.statistics import ClientStatistics
 from aclmpi.tasks.task import task_of
@@ -21,13 +21,13 @@ def make_plans(statistics: ClientStatistics) -> dict[str, Plan]:
     """Collective. A plan for each output of each method, with `label_prior` settled."""
     plans = {}
     for name in statistics.config.methods:
-        plan = METHODS[name].plan(statistics)
+        plan = method_of(name).plan(statistics)
         if plan.label_prior is None:
             plan = replace(plan, label_prior=statistics.config.train.label_prior)
         for note in plan.notes:
             statistics.say(f"{name}: {note}")
         plans[name] = plan
-        for output in METHODS[name].outputs(name)[1:]:
+        for output in method_of(name).outputs(name)[1:]:
             plans[output] = replace(centralized(statistics), label_prior=plan.label_prior)
     return plans
 
@@ -56,7 +56,7 @@ def make_jobs(
     train, jobs = config.train, []
     bases: dict[bool, str] = {}  # without and with the label prior
     for name in sorted((n for n in config.methods if n in plans), key=lambda n: plans[n].warm):
-        plan, method, prior = plans[name], METHODS[name], bool(plans[name].label_prior)
+        plan, method, prior = plans[name], method_of(name), bool(plans[name].label_prior)
         job = Job(name, plan.groups, plan.weights, train.steps, train.lr, prior)
         job = replace(job, stride=train.local_steps, evaluations=train.evaluations)
         patience = 0 if method.rounds else train.patience or 0

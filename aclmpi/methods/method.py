@@ -16,6 +16,7 @@ class Needs(NamedTuple):
     """What planning must compute for a method."""
 
     weights: bool = False  # α*, as the `plan` section configures it
+    divergence: bool = False  # that section's, without α*
     summaries: bool = False  # whatever that section says
     sdp: bool = False
     max_clients: int | None = None

@@ -1,5 +1,8 @@
 """Every method, by the name that a config gives it."""
 
+import re
+from collections.abc import Iterable
+
 from aclmpi.errors import InputError, suggest
 from aclmpi.methods import (
     aclc,
@@ -11,10 +14,12 @@ from aclmpi.methods import (
     fedhenn_hetero,
     fedprox,
     fedrep,
+    given,
     ifca,
     personalized,
 )
 from aclmpi.methods.method import Method
+from aclmpi.methods.plugged import plugged
 from aclmpi.storage.stored import StoredRun
 
 METHODS: dict[str, Method] = {
@@ -22,6 +27,7 @@ METHODS: dict[str, Method] = {
     "centralized": baselines.CENTRALIZED,
     "finetuned": baselines.FINETUNED,
     "true-groups": baselines.TRUE_GROUPS,
+    "given": given.METHOD,
     "personalized": personalized.METHOD,
     "aclmm": aclmm.METHOD,
     "aclc": aclc.METHOD,
@@ -35,9 +41,19 @@ METHODS: dict[str, Method] = {
 }
 
 
-def joinable() -> list[str]:
-    """The outputs that have a model for a new client, the preferred first."""
-    ranked = sorted(METHODS.items(), key=lambda entry: -entry[1].preference)
+def method_of(name: str) -> Method:
+    if re.fullmatch(r"[\w.]+:[\w.]+", name):
+        return plugged(name)
+    if name not in METHODS:
+        raise InputError(f"methods: there is no '{name}'. {suggest(name, METHODS)}")
+    return METHODS[name]
+
+
+def joinable(names: Iterable[str] = METHODS) -> list[str]:
+    """Of these methods, the outputs that have a model for a new client, the preferred first."""
+    ranked = sorted(
+        ((name, method_of(name)) for name in names), key=lambda entry: -entry[1].preference
+    )
     return [
         output
         for name, method in ranked
@@ -48,7 +64,9 @@ def joinable() -> list[str]:
 def answering(run: StoredRun, wanted: str | None = None) -> str:
     """The method of a run that was asked for, or else its preferred one. Scores have no say."""
     if wanted is None:
-        return max(reversed(run.config.methods), key=lambda name: METHODS[name].preference)
-    if (name := wanted.strip().lower()) not in run.methods:
+        return max(reversed(run.config.methods), key=lambda name: method_of(name).preference)
+    if (
+        name := wanted if ":" in wanted else wanted.strip().lower().replace("_", "-")
+    ) not in run.methods:
         raise InputError(f"{run.path} has no method '{wanted}'. {suggest(name, run.methods)}")
     return name

@@ -103,7 +103,7 @@ class TableNetwork(Personal):
         hidden = nn.functional.silu(torch.addcmul(hidden, hidden, second_scale)) * kept[1]
         outputs = self.head(hidden) + OWN_GAIN * self.own_output.index_select(0, clients)
         if self.group_count > 1 or not self.training:
-            outputs = outputs + (hidden @ self.group_head)[groups, torch.arange(len(x))]
+            outputs = outputs + (hidden @ self.group_head)[groups, torch.arange(x.shape[0])]
         return outputs
 
 
@@ -122,7 +122,7 @@ class Hierarchy(Personal):
     def forward(self, x: Tensor, clients: Tensor, draws: Tensor | None = None) -> Tensor:
         x, groups = x - self.centre, self.groups[clients]
         own = (x[:, None, : self.own_slopes.shape[1]] @ self.own_slopes[clients])[:, 0]
-        shared = (x @ self.group_slopes)[groups, torch.arange(len(x))]
+        shared = (x @ self.group_slopes)[groups, torch.arange(x.shape[0])]
         return shared + own + self.group_intercepts[groups] + self.own_intercepts[clients]
 
 

@@ -20,10 +20,12 @@ from aclmpi.models.state import state_of
 from aclmpi.planning import divergences
 from aclmpi.planning.features import describe, pretrained_network
 from aclmpi.planning.linear import Linear, Rows
+from aclmpi.planning.plugged import plugged_rows
 from aclmpi.planning.proxy import FOLDS, Proxy, Sample
 from aclmpi.planning.pulls import gradient_divergence, pulls
 from aclmpi.planning.solvers import choose_solver
 from aclmpi.planning.summaries import FEATURES, Summaries, fourier_map, pooled, summarise
+from aclmpi.plugins import Code
 from aclmpi.seeding import stream
 from aclmpi.tasks.task import task_of
 
@@ -57,12 +59,13 @@ class ClientStatistics:
         inputs: Callable[[Tensor], Tensor],
         warm_up: Callable[[], nn.Module],
         say: Callable[[str], None],
+        code: Code,
     ) -> None:
         """`inputs` gives this rank's training examples at some rows, as a model takes them.
         `warm_up` trains the network of `plan.features: learned`, which has `parameters`."""
         self.config, self.federation, self.world, self.device = config, federation, world, device
         self.parameters, self.inputs, self.warm_up, self.say = parameters, inputs, warm_up, say
-        self.sizes = federation.sizes
+        self.sizes, self.code = federation.sizes, code
         self._known: dict[str, Any] = {}
         self.arrays: dict[str, np.ndarray] = {}  # on rank 0, for the run folder
         self.recipe: dict[str, Any] | None = None
@@ -80,6 +83,10 @@ class ClientStatistics:
         mine, counts = self.federation.mine, self.federation.label_counts
         if name == "label-js":
             rows = divergences.label_js(counts[mine], counts)
+        elif ":" in name:
+            rows = plugged_rows(
+                name, self.code, self._examples(), self.federation.names, self.world
+            )
         elif name == "gradient":
             rows = gradient_divergence(pulls(self.linear(), False), mine)
         else:
@@ -91,6 +98,13 @@ class ClientStatistics:
                 rows = divergences.conditional(summaries.rows(mine), summaries, variances)
         whole = self.world.gather_rows(rows, self.federation.owners)
         return np.empty((0, 0)) if whole is None else divergences.completed(whole)
+
+    def _examples(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Each of this rank's clients, with its training examples as a model gets them."""
+        train = self.federation.train
+        for slot, client in enumerate(self.federation.mine.tolist()):
+            rows = torch.arange(train.starts[slot], train.starts[slot + 1], device=self.device)
+            yield client, self.inputs(rows).cpu().numpy(), train.of(slot)[1].copy()
 
     def keep_profiles(self, method: str, groups: np.ndarray, divergence: str) -> None:
         """Store each group's pooled summary, by which `aclmpi join` places a new client."""

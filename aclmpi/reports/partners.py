@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from aclmpi.methods.registry import METHODS
+from aclmpi.methods.registry import method_of
 from aclmpi.reports import figures
 from aclmpi.storage.stored import StoredRun
 
@@ -32,7 +32,7 @@ def partners(run: StoredRun, method: str, groups: np.ndarray) -> dict[str, Any]:
     page["optimal"] = bool(run.plans[method].get("capacity"))
     if page["optimal"]:
         weights = run.arrays("plan.npz", f"{prefix}weights")[""][rows]
-    elif METHODS[method].groups_from_training:
+    elif method_of(method).groups_from_training:
         together = (groups[drawn, None] == groups) * run.label_counts.sum(1)
         weights = together / together.sum(1, keepdims=True)
     else:

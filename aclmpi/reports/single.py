@@ -6,7 +6,7 @@ import numpy as np
 import yaml
 
 from aclmpi.errors import listing
-from aclmpi.methods.registry import METHODS, answering
+from aclmpi.methods.registry import answering, method_of
 from aclmpi.reports import figures
 from aclmpi.reports.diagnostics import diagnostics
 from aclmpi.reports.partners import partners
@@ -65,7 +65,7 @@ def single(run: StoredRun) -> dict[str, Any]:
 
 def _group_rows(run: StoredRun, method: str, groups: np.ndarray) -> list[dict[str, Any]]:
     # A round-based method's plan does not hold what its models were averaged from.
-    weights = None if METHODS[method].rounds else run.model_weights(method, len(groups))
+    weights = None if method_of(method).rounds else run.model_weights(method, len(groups))
     examples = np.bincount(groups, run.label_counts.sum(1)).astype(int)
     largest = np.sort(np.argsort(-np.bincount(groups), kind="stable")[:MAX_GROUPS_LISTED])
     members = {

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from aclmpi.methods.registry import METHODS
+from aclmpi.methods.registry import method_of
 from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.gains import Gains
 from aclmpi.tasks.scores import Scores
@@ -43,7 +43,7 @@ def _headline(run: StoredRun, method: str, gains: dict[str, Gains]) -> str:
         who, what = f"the {clients:,} clients", "each have a model of their own"
     else:
         who, what = f"the {clients:,} clients", f"train in {count:,} groups"
-    if not METHODS[method].recommends:
+    if not method_of(method).recommends:
         return f"With {method}, {who} {what}."
     if doubt := _doubt(gains):
         return f"With {method}, {who} {what}, but {doubt}."

@@ -177,6 +177,13 @@ def _data_changes(record: dict[str, Any], data: dict[str, Any]) -> list[str]:
     changes += [f"column '{name}' changed" for name in altered]
     if readers[0].get("text") != readers[1].get("text"):
         changes.append("the texts changed")
+    if "backbone" in readers[0] and "backbone" in readers[1]:
+        if readers[0]["backbone"]["revision"] != readers[1]["backbone"]["revision"]:
+            changes.append("the backbone has another revision")
+        elif (
+            not changes and np.ptp([d["encoding"]["mean"] for d in (record, data)], 0).max() > 1e-6
+        ):
+            changes.append("the images or texts changed")
     return changes or [f"the data of client '{n}' changed" for n in old if old[n] != new[n]]
 
 

@@ -109,7 +109,7 @@ def test_a_config_typed_in_any_way_is_the_clean_one():
     for seed in range(200):
         rng = random.Random(seed)
         style = {"default_flow_style": rng.random() < 0.3, "indent": rng.choice([2, 4])}
-        text = yaml.safe_dump(as_someone_types(CONFIG, rng), allow_unicode=True, **style)
+        text = yaml.safe_dump(as_someone_types(CONFIG, rng), allow_unicode=True, width=999, **style)
         text = text.replace("    ", rng.choice(["    ", "\t"]))
         text = text.replace("\n", rng.choice(["\n", " \r\n", "  # why\n\n"]))
         Path("c.yaml").write_bytes(text.encode(rng.choice(ENCODINGS)))

@@ -215,7 +215,7 @@ def test_bad_arrays_are_named(arrays, change, message):
     stored = {"x_train": x, "y_train": y, "x_test": x, "y_test": y} | change
     np.savez("clients/c1.npz", **{k: v for k, v in stored.items() if v is not None})
     with pytest.raises(InputError, match=message):
-        federation(**arrays["data"])
+        federation(**arrays["data"], task="classification")
 
 
 def test_a_truncated_array_file(arrays):

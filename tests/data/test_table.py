@@ -267,8 +267,8 @@ def test_input_past_a_limit_is_refused(monkeypatch, limit, word):
 def test_the_heart_files(shared_data):
     one = loaded(path=shared_data / "heart/heart_disease_uci.csv", label="num", client="dataset")
     assert (one.sizes + one.test_sizes).tolist() == [304, 293, 123, 200]
-    assert one.notes[0] == "Left out as identifiers: id."
-    assert one.notes[1] == "Read as numbers: age, ca, chol, oldpeak, thalch, trestbps."
+    assert "data.task" in one.notes[0] and one.notes[1] == "Left out as identifiers: id."
+    assert one.notes[2] == "Read as numbers: age, ca, chol, oldpeak, thalch, trestbps."
     Path("d").mkdir()
     for path in (shared_data / "heart").glob("*.data"):
         Path("d", path.name).write_bytes(path.read_bytes())

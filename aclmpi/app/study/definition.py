@@ -12,7 +12,7 @@ from aclmpi.config.loading import read_yaml
 from aclmpi.config.values import NonNegative, Section
 from aclmpi.errors import InputError, suggest
 from aclmpi.methods.checks import check_methods
-from aclmpi.methods.registry import METHODS
+from aclmpi.methods.registry import method_of
 
 # Also a folder's name.
 Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,79}$")]
@@ -115,7 +115,7 @@ def _experiment(
         cuts = [*entry.short, *arm.short] if short else []
         config = load_config(base / entry.config, [*arm.set, *cuts, *overrides])
         check_methods(config)
-        methods = [n for m in config.methods for n in METHODS[m].outputs(m)]
+        methods = [n for m in config.methods for n in method_of(m).outputs(m)]
         own = {m: f"{m}, {arm.label}" if arm.label else m for m in methods}
         if repeated := [row for row in own.values() if row in rows]:
             raise InputError(

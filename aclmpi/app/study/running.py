@@ -1,12 +1,14 @@
 """Carrying out a study's runs, each from where it was left."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from aclmpi.app.console import Console
 from aclmpi.app.run import run
 from aclmpi.app.study.definition import Experiment, Study
 from aclmpi.app.study.findings import other_settings
+from aclmpi.app.summary import ensure_report
 from aclmpi.distributed.guard import guard
 from aclmpi.distributed.signals import StopRequests
 from aclmpi.distributed.world import World
@@ -57,6 +59,7 @@ def run_all(
                 # A finished run is only checked against its data, which may have changed.
                 voice = Console(False) if done[number] else console
                 run(config, out / folder, True, world, voice, stop)
+                world.on_root(partial(ensure_report, out / folder))
         except InputError as error:
             failures[name] = str(error)
             console.say(f"{name} stops here; the reason is at the end.")

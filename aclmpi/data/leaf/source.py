@@ -12,10 +12,10 @@ from aclmpi.data import arrays
 from aclmpi.data.catalogue import data_home
 from aclmpi.data.encoding import Encoding, NewData
 from aclmpi.data.folders import visible
-from aclmpi.data.holdings import Client, Holdings, Reader, check_client_count, held_out
+from aclmpi.data.holdings import Client, Given, Holdings, Reader, check_client_count, held_out
 from aclmpi.data.leaf.files import CLASSES, count_examples, kind_of, read_users
 from aclmpi.data.names import natural_order
-from aclmpi.data.vocabulary import learn_vocabulary
+from aclmpi.data.vocabulary import Vocabulary, learn_vocabulary
 from aclmpi.distributed.placement import place
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
@@ -38,27 +38,23 @@ class Draw(NamedTuple):
     note: str
 
 
-def load(config: DataConfig, seed: int, world: World) -> Holdings:
+def load(config: DataConfig, seed: int, world: World, given: Given) -> Holdings:
     check_client_count(config.clients)
-    drawn = world.on_root(lambda: _draw(config, seed))
+    drawn = world.public.on_root(lambda: _draw(config, seed))
     names = list(drawn.train)
     owners = place([listed.size for listed in drawn.train.values()], world.size)
     files = {entry.path for index in (drawn.train, drawn.test or {}) for entry in index.values()}
-    movable = all(world.allgather(all(path.exists() for path in files)))
-    raw = Reader(lambda numbers: _clients([names[i] for i in numbers], drawn, config, seed))
+    movable = all(world.public.allgather(all(path.exists() for path in files)))
+    raw = Reader(
+        lambda numbers: _clients([names[i] for i in numbers], drawn, config, seed, world.sealed)
+    )
     with world.agreement():
         clients = raw(np.flatnonzero(owners == world.rank))
     labels, notes = list(range(CLASSES[config.source])), [drawn.note]
     if config.source == "femnist":
-        return Holdings(names, owners, clients, raw, movable, labels, notes=notes)
+        return Holdings(names, owners, clients, raw, movable, labels, levels=(0, 1), notes=notes)
 
-    texts = (text for client in clients for text in client.x_train)
-    words = learn_vocabulary(texts, config.tokens or TWEET_TOKENS, world)
-    if not words.words:
-        raise InputError(
-            "No word occurs twice in the clients' training tweets, so nothing can be learnt from "
-            "them. Raise data.clients or data.min_size."
-        )
+    words = given.text or _vocabulary(clients, config, world, given)
 
     def encoded(users: list[Client]) -> list[Client]:
         return [
@@ -68,7 +64,7 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
 
     read, reader = (
         Reader(lambda numbers: encoded(raw(numbers)), raw.seconds),
-        {"text": asdict(words)},
+        {"text": asdict(words)} if isinstance(words, Vocabulary) else {},
     )
     return Holdings(
         names,
@@ -83,7 +79,25 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
     )
 
 
-def _clients(users: list[str], drawn: Draw, config: DataConfig, seed: int) -> list[Client]:
+def _vocabulary(
+    clients: list[Client], config: DataConfig, world: World, given: Given
+) -> Vocabulary:
+    length = config.tokens or TWEET_TOKENS
+    if given.schema:
+        given.schema.require({"x": "the words to look for"})
+        return Vocabulary.of(given.schema.values("x"), length)
+    texts = (text for client in clients for text in client.x_train)
+    if not (words := learn_vocabulary(texts, length, world.public)).words:
+        raise InputError(
+            "No word occurs twice in the clients' training tweets, so nothing can be learnt from "
+            "them. Raise data.clients or data.min_size."
+        )
+    return words
+
+
+def _clients(
+    users: list[str], drawn: Draw, config: DataConfig, seed: int, blind: bool
+) -> list[Client]:
     train = _read(drawn.train, users, config.source)
     test = _read(drawn.test or {}, users, config.source)
     clients = []
@@ -91,18 +105,20 @@ def _clients(users: list[str], drawn: Draw, config: DataConfig, seed: int) -> li
         x, y = train[name]
         if drawn.test is None:
             rng = stream(seed, "test split", zlib.crc32(name.encode(errors="replace")))
-            held = held_out(y, config.test_share, rng)
+            held = held_out(y, config.test_share, rng, blind)
             clients.append(Client(x[~held], y[~held], x[held], y[held]))
         else:
             clients.append(Client(x, y, *test.get(name, (x[:0], y[:0]))))
     return clients
 
 
-def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool) -> NewData:
+def read_new(
+    path: Path, config: DataConfig, encoding: Encoding, labelled: bool, given: Given
+) -> NewData:
     """Examples are numbered user by user."""
     if kind_of(path, config.source) is None:
         if config.source == "femnist":
-            return arrays.read_new(path, config, encoding, labelled)
+            return arrays.read_new(path, config, encoding, labelled, given)
         raise InputError(f"{path} is no .json or .csv file. Give tweets as the run read them.")
     users = read_users(path, config.source)
     sizes = [len(rows.x) for rows in users.values()]
@@ -111,8 +127,8 @@ def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool)
     x, y = np.concatenate([rows.x for rows in users.values()]), None
     if labelled:
         y = np.concatenate([_labels(rows.y, path, user) for user, rows in users.items()])
-    if encoding.text:
-        x = encoding.text.encoded(x)
+    if text := given.text or encoding.text:
+        x = text.encoded(x)
     return NewData(x, y, "row", list(range(len(x))), np.repeat(np.array([*users], object), sizes))
 
 

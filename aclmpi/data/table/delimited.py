@@ -37,7 +37,7 @@ def read_delimited(path: Path, request: Request) -> Sheet:
 
     def fit(separator: str) -> tuple[int, int]:
         head: list[Row] = []
-        with contextlib.suppress(InputError):  # if this is the separator, it comes up again
+        with contextlib.suppress(CellError):  # if this is the separator, it comes up again
             head.extend(itertools.islice(_rows(data, separator, path), HEADER_WITHIN))
         widths = sorted(len(cells) for _, cells in head if cells) or [1]
         found = max((request.matches(cells) for _, cells in head if len(cells) > 1), default=0)
@@ -97,4 +97,4 @@ def _rows(data: bytes, separator: str, path: Path) -> Iterator[Row]:
             yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f"{path}, line {line}: {error}. Mend the quotes there.") from None
+        raise CellError(f"{path}, line {line}: {error}. Mend the quotes there.") from None

@@ -6,13 +6,14 @@ from functools import cached_property
 import numpy as np
 
 from aclmpi.config import DataConfig
+from aclmpi.data.holdings import TextEncoder
 from aclmpi.data.names import column_key
 from aclmpi.data.table.cells import Digits, Words, digits, matching, numbers, words
 from aclmpi.data.table.sheets import Sheet
-from aclmpi.data.vocabulary import Vocabulary
 
 # Numbers whose mean and deviation add up to no more than this are fractions, not percentages.
 MAX_FRACTIONS = 1.5
+FARTHEST = 1e6  # in deviations
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Table:
         return self.measures(feature.key, feature.percent, abs(feature.mean) + feature.std)
 
     def encoded(
-        self, features: list[Feature], rows: np.ndarray, text: Vocabulary | None
+        self, features: list[Feature], rows: np.ndarray, text: TextEncoder | None
     ) -> tuple[np.ndarray, dict[str, set[str]]]:
         """The inputs of `rows`, and by column name the categories that no feature lists."""
         x = np.zeros((len(rows), sum(feature.width for feature in features)), np.float32)
@@ -109,7 +110,9 @@ class Table:
         for feature in features:
             if feature.categories is None:
                 values = self._values(feature)[rows]
-                x[:, at] = np.nan_to_num((values - feature.mean) / feature.std).clip(-1e6, 1e6)
+                x[:, at] = np.nan_to_num((values - feature.mean) / feature.std).clip(
+                    -FARTHEST, FARTHEST
+                )
                 if feature.flagged:
                     x[:, at + 1] = np.isnan(values)
             else:

@@ -6,6 +6,7 @@ import numpy as np
 
 from aclmpi.config import DataConfig
 from aclmpi.data.encoding import Encoding, NewData
+from aclmpi.data.holdings import Given
 from aclmpi.data.names import column_key
 from aclmpi.data.table.features import Feature, Table
 from aclmpi.data.table.files import read_sheet
@@ -15,7 +16,9 @@ from aclmpi.data.targets import Numbers
 from aclmpi.errors import InputError, listing
 
 
-def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool) -> NewData:
+def read_new(
+    path: Path, config: DataConfig, encoding: Encoding, labelled: bool, given: Given
+) -> NewData:
     features = [Feature(**stored) for stored in encoding.reader["features"]]
     config = config.model_copy(update={"sheet": None})
     needed = [feature.name for feature in features] + ([config.text] if config.text else [])
@@ -44,7 +47,7 @@ def read_new(path: Path, config: DataConfig, encoding: Encoding, labelled: bool)
                 f", and the run knows the labels {listing(encoding.labels, 10)}. Correct or "
                 "remove that row, or train again.",
             )
-    x, unseen = table.encoded(features, np.arange(len(sheet.lines)), encoding.text)
+    x, unseen = table.encoded(features, np.arange(len(sheet.lines)), given.text or encoding.text)
     notes = sheet.notes + [
         f"In '{name}', training did not see {listing(sorted(values))}, or too seldom: counted as "
         "no category."

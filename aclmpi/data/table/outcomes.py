@@ -102,13 +102,15 @@ def find_outcome(
     if config.event:
         return Outcome("survival", [], [])
     if config.task == "regression":
-        return _numeric(shares, config, world)
+        return _numeric(shares, config, world.public)
     own: Counter[tuple[str, str]] = Counter()
     for table, rows, _ in shares:
         own.update(table.words(column_key(config.label or "")).tally(rows))
     # A rank that sees a continuous target by itself keeps the values.
     continuous = config.task == "auto" and _inferred([k for k, _ in own], config) == "regression"
-    found = world.allgather(None if continuous else Counter(dict(own.most_common(MAX_SENT))))
+    sent = Counter(sorted(own)[:MAX_SENT] if world.sealed else dict(own.most_common(MAX_SENT)))
+    world = world.public  # under privacy, the schema is to come from the data
+    found = world.allgather(None if continuous else sent)
     spellings = usual_spellings(
         answers_merged(sum(filter(None, found), Counter()), config.label or "", notes)
     )

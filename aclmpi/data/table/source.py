@@ -11,10 +11,19 @@ import numpy as np
 
 from aclmpi.config import DataConfig
 from aclmpi.data.folders import Entry, file_size, share_out, visible
-from aclmpi.data.holdings import Client, Holdings, Reader, Tested, check_client_count, held_out
+from aclmpi.data.holdings import (
+    Client,
+    Given,
+    Holdings,
+    Reader,
+    Tested,
+    check_client_count,
+    held_out,
+)
 from aclmpi.data.names import column_key, natural_order, value_key
 from aclmpi.data.table import subjects
 from aclmpi.data.table.cells import Words, usual_spellings, words
+from aclmpi.data.table.declared import declared, declared_task
 from aclmpi.data.table.features import Share, Table
 from aclmpi.data.table.files import read_sheet, table_stem
 from aclmpi.data.table.leaks import leak_notes
@@ -30,6 +39,7 @@ from aclmpi.seeding import stream
 from aclmpi.storage.files import checksum
 
 MAX_VALUES = 2**30
+DECLARED_TOKENS = 64
 TRAIN_WORDS = ("train", "training", "false", "no", "0")
 TEST_WORDS = ("test", "testing", "true", "yes", "1")
 
@@ -42,9 +52,11 @@ class Layout(NamedTuple):
     notes: list[str]
 
 
-def load(config: DataConfig, seed: int, world: World) -> Holdings:
+def load(config: DataConfig, seed: int, world: World, given: Given) -> Holdings:
     assert config.path and config.label
-    in_folder = any(world.allgather(_holds_clients(config.path, config)))
+    if schema := given.schema:
+        config = config.model_copy(update={"task": declared_task(schema, config)})
+    in_folder = any(world.public.allgather(_holds_clients(config)))
     names, owners, movable, rows_of, notes = (_from_folder if in_folder else _from_file)(
         config, world
     )
@@ -53,11 +65,21 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
         shares = rows_of(np.flatnonzero(owners == world.rank))
     seconds = time.perf_counter() - began
     sheets = [table.sheet for table, *_ in shares]
-    outcome = find_outcome(shares, config, world, notes)
+    candidates, ends = _feature_columns(sheets, config, world.public), None
+    if schema:
+        outcome, ends, features = declared(
+            schema, candidates, config, bool(config.text) > bool(given.text)
+        )
+    else:
+        outcome = find_outcome(shares, config, world, notes)
     needed = subjects.needed_for_training(shares, config, seed, world) if config.subject else []
 
     def targets(share: Share) -> np.ndarray:
-        return outcome.of(share[0])[share[1]]
+        y = outcome.of(share[0])
+        if schema and outcome.keys and (y < 0).any():
+            problem = ", a class that privacy.schema lacks. List it, or correct the cell."
+            raise share[0].sheet.fault(column_key(config.label or ""), y.argmin(), problem)
+        return y[share[1]]
 
     def lots(share: Share) -> np.ndarray | None:
         if not config.subject:
@@ -67,20 +89,29 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
 
     def split(share: Share) -> Part:
         if config.test_column or (drawn := lots(share)) is None:
-            return Part(*share, ~_test_rows(share, targets(share), names, config, seed))
+            return Part(
+                *share, ~_test_rows(share, targets(share), names, config, seed, world.sealed)
+            )
         return Part(*share, drawn >= config.test_share)
 
     with world.agreement():
-        parts = [split(share) for share in shares]
+        parts, own_targets = [split(share) for share in shares], list(map(targets, shares))
     if config.subject and config.test_column:
         subjects.check_sides(shares, [~part.training for part in parts], config, world)
-    candidates = _feature_columns(sheets, config, world)
-    features, found = choose_features(parts, candidates, config, world)
-    classes = outcome.as_classes(list(map(targets, shares)), world)
-    notes += found + leak_notes(parts, *classes, candidates, features, config.subject, world)
-    text = _vocabulary(parts, config, world, notes) if config.text else None
+    if not schema:
+        features, found = choose_features(parts, candidates, config, world.public)
+        notes += found
+    if not world.sealed:
+        classes = outcome.as_classes(own_targets, world)
+        notes += leak_notes(parts, *classes, candidates, features, config.subject, world)
+    text = given.text
+    if config.text and not text:
+        if schema:
+            text = Vocabulary.of(schema.values(config.text), config.tokens or DECLARED_TOKENS)
+        else:
+            text = _vocabulary(parts, config, world.public, notes)
     width = sum(feature.width for feature in features) + (text.length if text else 0)
-    if world.max(np.array([sum(len(part.rows) for part in parts)]))[0] * width > MAX_VALUES:
+    if world.public.max(np.array([sum(len(part.rows) for part in parts)]))[0] * width > MAX_VALUES:
         raise InputError(
             f"With {width:,} inputs a row, a rank would hold over {MAX_VALUES:,} values. "
             "Use more ranks, or list columns with many categories in data.ignore."
@@ -94,36 +125,33 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
         rows, training = part.rows[order], part.training[order]
         x, strangers = part.table.encoded(features, rows, text)
         y, drawn, sheet = targets(part[:3])[order], lots(part[:3]), part.table.sheet
+        weights = np.zeros(0) if drawn is None else subjects.row_shares(part[:3], config)
         unseen.update(strangers)
         numbers, starts, sizes = np.unique(
             part.clients[order], return_index=True, return_counts=True
         )
         for number, start, end in zip(numbers, starts, starts + sizes, strict=True):
             cut = start + training[start:end].sum()
-            own = () if drawn is None else (drawn[order[start:cut]], drawn[order[cut:end]])
+            trained, tests = order[start:cut], order[cut:end]
+            own = () if drawn is None else (drawn[trained], drawn[tests], weights[trained])
             clients.append(Client(x[start:cut], y[start:cut], x[cut:end], y[cut:end], *own))
             tested.append((int(number), sheet.path.name, sheet.lines[rows[cut:end]]))
         return clients
 
     began = time.perf_counter()
-    clients = [client for part in parts for client in encoded(part)]
+    with world.agreement():
+        clients = [client for part in parts for client in encoded(part)]
     read = Reader(
         lambda numbers: [client for share in rows_of(numbers) for client in encoded(split(share))],
         seconds + time.perf_counter() - began,
     )
-    if columns := sorted(set().union(*world.allgather(unseen))):
-        notes.append(
-            f"In {listing(columns)}, test values that training did not see, or too seldom, "
-            "count as no category."
-        )
     reader = {"features": [dataclasses.asdict(f) for f in features], "label_keys": outcome.keys}
-    marks = world.allgather(set().union(*(table.proven_marks for table, *_ in shares)))
-    reader |= {"decimal": mark} if len(mark := "".join(set().union(*marks))) == 1 else {}
     reader |= {} if outcome.percent is None else {"label_percent": outcome.percent}
-    first = sorted(set().union(*world.allgather({n for s in sheets for n in s.notes})))
-    first[10:] = [f"{len(first) - 10} more such notes are not shown."] * (len(first) > 10)
-    notes[:0] = first
-    reader |= {"text": dataclasses.asdict(text)} if text else {}
+    reader |= {"text": dataclasses.asdict(text)} if isinstance(text, Vocabulary) else {}
+    if not world.sealed:
+        marks = world.allgather(set().union(*(table.proven_marks for table, *_ in shares)))
+        reader |= {"decimal": mark} if len(mark := "".join(set().union(*marks))) == 1 else {}
+        notes = _with_reading_notes(notes, sheets, unseen, world)
     return Holdings(
         names,
         owners,
@@ -133,10 +161,24 @@ def load(config: DataConfig, seed: int, world: World) -> Holdings:
         outcome.labels or None,
         outcome.task,
         scaled=True,
+        levels=(-1, 1) if schema else None,
+        ends=ends,
         reader=reader,
         notes=notes,
         tested=list(tested),
     )
+
+
+def _with_reading_notes(
+    notes: list[str], sheets: list[Sheet], unseen: set[str], world: World
+) -> list[str]:
+    first = sorted(
+        set().union(*world.allgather({note for sheet in sheets for note in sheet.notes}))
+    )
+    first[10:] = [f"{len(first) - 10} more such notes are not shown."] * (len(first) > 10)
+    columns = sorted(set().union(*world.allgather(unseen)))
+    last = f"In {listing(columns)}, test values that training did not see, or too seldom, count as "
+    return [*first, *notes, *[f"{last}no category."] * bool(columns)]
 
 
 def _vocabulary(
@@ -184,9 +226,9 @@ def ends_in_totals(sheet: Sheet, config: DataConfig) -> bool:
     return sheet.totals is not None and not known
 
 
-def _holds_clients(path: Path, config: DataConfig) -> bool:
+def _holds_clients(config: DataConfig) -> bool:
     """Whether it is a folder with a file for each client, and not the parts of one table."""
-    if not path.is_dir():
+    if not ((path := config.path) and path.is_dir()):
         return False
     parts = parts_of(path)
     partitioned = any("=" in part.relative_to(path).parts[0] for part in parts)
@@ -203,7 +245,11 @@ def _from_file(config: DataConfig, world: World) -> Layout:
                 f"client, one of: {listing(table.sheet.names.values(), 20)}."
             )
         column = client_words(table.sheet, config)
-    if world.size > 1 and len(set(world.allgather(checksum(config.path)))) > 1:
+    # Under privacy no hash may be sent, and the numbers of rows are compared.
+    copy = (
+        sorted(column.tally().items()) if world.sealed else world.size > 1 and checksum(config.path)
+    )
+    if any(other != copy for other in world.public.allgather(copy)):
         raise InputError(f"The hosts have different copies of {config.path}. Copy one to all.")
     spellings = usual_spellings(column.tally())
     keys = sorted(spellings, key=natural_order)
@@ -267,7 +313,7 @@ def _feature_columns(sheets: list[Sheet], config: DataConfig, world: World) -> d
 
 
 def _test_rows(
-    share: Share, y: np.ndarray, names: list[str], config: DataConfig, seed: int
+    share: Share, y: np.ndarray, names: list[str], config: DataConfig, seed: int, blind: bool
 ) -> np.ndarray:
     table, rows, clients = share
     if config.test_column:
@@ -287,5 +333,5 @@ def _test_rows(
     numbers, starts = np.unique(clients[order], return_index=True)
     for number, own in zip(numbers, np.split(order, starts[1:]), strict=False):
         rng = stream(seed, "test split", zlib.crc32(value_key(names[number]).encode()))
-        test[own] = held_out(y[own], config.test_share, rng)
+        test[own] = held_out(y[own], config.test_share, rng, blind)
     return test

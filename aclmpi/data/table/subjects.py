@@ -10,6 +10,7 @@ import numpy as np
 
 from aclmpi.config import DataConfig
 from aclmpi.data.holdings import validation_bound
+from aclmpi.data.names import column_key
 from aclmpi.data.table.cells import words
 from aclmpi.data.table.features import Share
 from aclmpi.distributed.world import World
@@ -26,6 +27,13 @@ def lots(share: Share, config: DataConfig, seed: int) -> np.ndarray:
     return np.array([int.from_bytes(d[:6]) / 2**48 for d in digests])[column.codes[rows]]
 
 
+def row_shares(share: Share, config: DataConfig) -> np.ndarray:
+    """Of each of the share's rows, among all that its subject has in that file."""
+    column = words(share[0].sheet.columns[column_key(config.subject or "")], config)
+    subjects = column.numbered(sorted(set(column.keys)))
+    return 1 / np.bincount(subjects)[subjects[share[1]]]
+
+
 def needed_for_training(
     shares: list[Share], config: DataConfig, seed: int, world: World
 ) -> list[float]:
@@ -37,7 +45,7 @@ def needed_for_training(
             highest = np.zeros(len(numbers))
             np.maximum.at(highest, places, lots(share, config, seed))
             needed += highest[highest < validation_bound(config)].tolist()
-    return [lot for own in world.allgather(needed) for lot in own]
+    return needed if world.sealed else [lot for own in world.allgather(needed) for lot in own]
 
 
 def check_sides(
@@ -47,7 +55,7 @@ def check_sides(
     drawn = [lots(share, config, 0) for share in shares]
     own = [np.unique(found[test]) for found, test in zip(drawn, tests, strict=True)]
     tested = np.concatenate(
-        [np.zeros(0), *(part for parts in world.allgather(own) for part in parts)]
+        [np.zeros(0), *(part for parts in world.public.allgather(own) for part in parts)]
     )
     with world.agreement():
         for (table, rows, _), found, test in zip(shares, drawn, tests, strict=True):

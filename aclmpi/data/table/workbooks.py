@@ -173,4 +173,4 @@ def _open_document(archive: zipfile.ZipFile) -> dict[str, Outline]:
 
 
 def _number(element: ElementTree.Element, what: str) -> int:
-    return int(element.get(f"{ODS}number-{what}", 1))
+    return max(1, int(element.get(f"{ODS}number-{what}", 1)))

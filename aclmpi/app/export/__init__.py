@@ -1,0 +1,1 @@
+"""`aclmpi export`: one client's model as an ONNX file that needs nothing else."""

@@ -1,0 +1,34 @@
+"""A user's loss: `function(outputs, targets)`, with one value for each example."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from aclmpi.errors import InputError
+from aclmpi.plugins import Code, blamed
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+def plugged_loss(name: str, code: Code, width: int, target: Tensor) -> Loss:
+    """It is tried at once, on copies of one made-up `target`."""
+    function = code.find(name)
+
+    def losses(outputs: Tensor, targets: Tensor) -> Tensor:
+        shapes = f"outputs {tuple(outputs.shape)} and targets {tuple(targets.shape)}"
+        with blamed(f"The loss {name}", f"It was given {shapes}."):
+            found = function(outputs, targets)
+        if not isinstance(found, Tensor) or found.shape not in [(len(outputs),), (len(outputs), 1)]:
+            what = tuple(found.shape) if isinstance(found, Tensor) else type(found).__name__
+            raise InputError(
+                f"The loss {name} returned {what} for {shapes}. Return one value for each "
+                "example, as reduction='none' does."
+            )
+        return found.flatten().float()
+
+    count = width + 2  # so that no broadcast passes by chance
+    outputs = torch.rand(count, width, generator=torch.Generator()).to(target.device)
+    if not losses(outputs.requires_grad_(), target.expand(count, *target.shape[1:])).requires_grad:
+        raise InputError(f"The loss {name} has no gradient. Compute it from the outputs, in torch.")
+    return losses
