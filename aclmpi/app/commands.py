@@ -33,17 +33,21 @@ def plan(args: Namespace, world: World, console: Console) -> None:
     out = args.out or world.on_root(partial(default_path, f"{args.config.stem}-plan", False))
     results = plan(config, out, world, console)
     world.on_root(partial(_show, out, console))
-    show_estimate(results, [str(args.config), *args.overrides], console)
+    if "estimate" in results:
+        show_estimate(results, [str(args.config), *args.overrides], console)
     console.say(f"Planned in {results['seconds']['total']:.0f} s. Open {out / 'report.html'}")
 
 
 def _show(out: Path, console: Console) -> None:
     from aclmpi.app.summary import ensure_report
     from aclmpi.reports.closing import closing_table
+    from aclmpi.reports.guarantee import guarantee
     from aclmpi.storage.stored import StoredRun
 
     ensure_report(out)
-    console.table(*closing_table(StoredRun(out)))
+    console.table(*closing_table(stored := StoredRun(out)))
+    for line in guarantee(stored):
+        console.say(line)
 
 
 def study(args: Namespace, world: World, console: Console) -> None:

@@ -30,6 +30,7 @@ def run_here(
     """Collective. The config is rank 0's; each rank uses its own objects and DataFrame."""
     objects: dict[str, Any] = {}
     with stop_requests() as stop, guard(world), ExitStack() as stack:
+        from aclmpi.app.preparation import Request
         from aclmpi.app.run import run
         from aclmpi.app.summary import ensure_report
         from aclmpi.storage.folder import default_path
@@ -44,7 +45,8 @@ def run_here(
             frame = stack.enter_context(as_file(objects.pop(FRAME)))
             data = config.data.model_copy(update={"path": Path(FRAME)})
             config = config.model_copy(update={"data": data})
-        results = run(config, folder, resume, world, console, stop, Code(objects), frame)
+        request = Request(code=Code(objects), frame=frame)
+        results = run(config, folder, resume, world, console, stop, request)
         if report:
             world.on_root(partial(ensure_report, folder))
     return results | {"folder": str(folder)}

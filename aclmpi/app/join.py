@@ -27,6 +27,11 @@ MAX_FITTED = 5000
 def join(models: Models, path: Path, client: str) -> dict[str, Any]:
     """Adds one file under joined/, and changes no other."""
     run, client = models.run, client.strip()
+    if run.config.privacy:
+        raise InputError(
+            f"{run.path} is private, and joining would store what no noise protects. Use another "
+            "client's model for predictions, or train again with this client."
+        )
     methods = joinable(run.config.methods)
     if not methods:
         raise InputError(

@@ -36,8 +36,10 @@ class Outcomes:
     ) -> None:
         self.setup, self.folder, self.say, self.advance = setup, folder, console.say, advance
         self.tests, self.task = tests, setup.data.task
+        privacy = setup.config.privacy
+        self.anonymous = bool(privacy and privacy.unit == "client")
         self.methods: dict[str, dict[str, Any]] = {}
-        self._scored: dict[str, Scored] = {}
+        self.scored: dict[str, Scored] = {}
         self._log = cache(lambda name: Log(folder.path / "tensorboard" / name))
 
     def advanced(self, job: Job, share: float) -> None:
@@ -45,7 +47,7 @@ class Outcomes:
 
     def learnt(self, job: Job, outcomes: dict[str, Outcome], reached: int, now: Point) -> None:
         for name, outcome in outcomes.items():
-            curves = summary.curves(job, outcome, self.task.curve)
+            curves = self._curves(job, outcome)
             curves = {key: [p for p in points if p[0] <= reached] for key, points in curves.items()}
             if job.members:  # which are scored only once they are blended
                 name, curves = name.removesuffix(members_name("")), {"loss": curves["loss"]}
@@ -56,7 +58,7 @@ class Outcomes:
     def finished(self, job: Job, outcomes: dict[str, Outcome]) -> None:
         config = self.setup.config
         self.advance(job.name, 1)
-        if job.rounds:
+        if job.rounds and not config.privacy:
             sampler = ClientSampler(self.setup.data.federation.sizes, config.fed.share, config.seed)
             if absent := sampler.never_drawn(job.steps):
                 self.say(
@@ -67,23 +69,35 @@ class Outcomes:
             self.add(name, job, outcome, {"rounds": job.steps} if job.rounds else {})
 
     def add(self, name: str, job: Job, outcome: Outcome, more: dict[str, Any]) -> None:
-        self._scored[name] = scored = Scored(outcome.records, outcome.errors)
+        self.scored[name] = scored = Scored(outcome.records, outcome.errors)
         self.methods[name] = {
-            **results_of(self.task, scored, self.tests, every=False),
+            **self._results(scored, every=False),
             **summary.grouping(np.array(outcome.groups or job.groups)),
             "seconds": outcome.seconds,
-            "curves": summary.curves(job, outcome, self.task.curve),
+            "curves": self._curves(job, outcome),
             **more,
         }
         self._log(name).extend(self.methods[name]["curves"])
         so_far = {"clients": self.setup.data.federation.names, "methods": self.methods}
         self.folder.write("results.partial.json", so_far)
 
+    def _curves(self, job: Job, outcome: Outcome) -> dict[str, list[tuple[int, float]]]:
+        """A private run has no training loss."""
+        curves = summary.curves(job, outcome, self.task.curve)
+        return curves | {"loss": []} if self.setup.config.privacy else curves
+
+    def _results(self, scored: Scored, every: bool) -> dict[str, Any]:
+        found = results_of(self.task, scored, self.tests, every)
+        for entry in (found, *found["metrics"].values()) if self.anonymous else ():
+            for key in entry.keys() & {"per_client", "intervals"}:
+                entry[key] = [None] * len(entry[key])
+        return found
+
     def store(self, names: list[str]) -> tuple[dict[str, Any], str]:
         """The results of these methods, and the metric that is to judge them."""
-        scored = {name: self._scored[name] for name in names}
-        store_scores(self.folder, self.task, scored, self.tests)
-        methods = {n: self.methods[n] | results_of(self.task, scored[n], self.tests) for n in names}
+        scored = {name: self.scored[name] for name in names}
+        store_scores(self.folder, self.task, scored, None if self.anonymous else self.tests)
+        methods = {n: self.methods[n] | self._results(scored[n], every=True) for n in names}
         lead = self.task.lead(self.setup.data.federation.label_counts)
         known = all(method["metrics"][lead]["mean"] is not None for method in methods.values())
         return methods, lead if known else self.task.metrics[0].name

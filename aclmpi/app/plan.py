@@ -13,7 +13,7 @@ import torch
 
 from aclmpi.app import summary
 from aclmpi.app.console import Console
-from aclmpi.app.preparation import Setup, prepared
+from aclmpi.app.preparation import Request, Setup, prepared
 from aclmpi.app.projection import (
     MAX_RANKS,
     MEASURING_SECONDS,
@@ -46,7 +46,10 @@ def plan(config: Config, out: Path, world: World, console: Console) -> Results:
                 f"{name} finds its groups only by training. Use 'aclmpi run', or leave it out."
             )
     began = time.perf_counter()
-    with claimed(out, False, world) as folder, prepared(config, world, console) as setup:
+    with (
+        claimed(out, False, world) as folder,
+        prepared(config, world, console, Request("plan", folder)) as setup,
+    ):
         loaded = time.perf_counter()
         plans = stored_plans("plan", setup, folder, console)
         ended = time.perf_counter()
@@ -57,7 +60,9 @@ def plan(config: Config, out: Path, world: World, console: Console) -> Results:
             "train": 0.0,
         }
         methods = {method: summary.grouping(plan.groups) for method, plan in plans.items()}
-        estimate = {"estimate": _estimate(setup, setup.workload(plans), ended - began, out)}
+        estimate = {}
+        if not config.privacy:  # it would train on the examples, outside the budget
+            estimate["estimate"] = _estimate(setup, setup.workload(plans), ended - began, out)
         return world.on_root(lambda: summary.finish(setup, folder, methods, seconds, estimate))
 
 

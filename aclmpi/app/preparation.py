@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
+from aclmpi.app import private
 from aclmpi.app.console import Console
 from aclmpi.config import Config, ModelConfig
 from aclmpi.config.defaults import suited
@@ -17,6 +17,7 @@ from aclmpi.config.schema import PUBLIC_SOURCES
 from aclmpi.data import load_federation, read_new
 from aclmpi.data.backbone import Backbone
 from aclmpi.data.encoding import Encoding
+from aclmpi.data.federation import Federation
 from aclmpi.distributed.devices import claim_device, has_fast_bf16
 from aclmpi.distributed.reducer import connect
 from aclmpi.distributed.teams import Team
@@ -28,14 +29,18 @@ from aclmpi.engine.workload import Workload
 from aclmpi.errors import InputError
 from aclmpi.methods.checks import check_limits, check_methods, unread_settings
 from aclmpi.methods.jobs import make_workload
+from aclmpi.methods.privacy import check_private, check_private_model
 from aclmpi.methods.registry import method_of
 from aclmpi.models import assignment, build_model, is_built_in
 from aclmpi.models.footprint import check_fits
 from aclmpi.models.state import constants_of, load_constants, load_state, parameter_count, state_of
 from aclmpi.planning.plan import Plan
+from aclmpi.planning.private import PrivateStatistics
 from aclmpi.planning.solvers import choose_solver
 from aclmpi.planning.statistics import ClientStatistics
 from aclmpi.plugins import MAIN, Code, main_script
+from aclmpi.privacy.sealing import Sealing
+from aclmpi.storage.folder import RunFolder
 from aclmpi.tasks.plugged import plugged_loss
 from aclmpi.tasks.task import task_of
 
@@ -50,14 +55,18 @@ class Setup(NamedTuple):
     code: Code
 
     def record(self) -> dict[str, Any]:
-        assigned = self.architectures.of_client.tolist()
         script = main_script() if _from_main(self.config) else None
-        more = {"architectures": assigned, "script": script and str(script)}
+        more = {
+            "architectures": self.architectures.of_client.tolist(),
+            "script": script and str(script),
+        }
+        more |= {"units": self.data.vault.units.tolist()} if self.data.vault else {}
         return self.data.federation.record() | more
 
     def statistics(self, say: Callable[[str], None]) -> ClientStatistics:
-        config, data, architectures, everyone, _ = self
-        return ClientStatistics(
+        config, data, architectures, everyone, code = self
+        kind = partial(PrivateStatistics, data.vault) if data.vault else ClientStatistics
+        return kind(
             config,
             data.federation,
             everyone.world,
@@ -66,7 +75,7 @@ class Setup(NamedTuple):
             lambda rows: data.inputs(data.train, rows),
             partial(warm_up, architectures, data, everyone, config.train),
             say,
-            self.code,
+            code,
         )
 
     def workload(self, plans: dict[str, Plan]) -> Workload:
@@ -74,56 +83,36 @@ class Setup(NamedTuple):
         return make_workload(plans, self.config, self.architectures, federation, ranks)
 
 
+class Request(NamedTuple):
+    """What a command brings beside the config."""
+
+    command: str = "run"
+    folder: RunFolder | None = None  # which a private run needs for its ledger
+    code: Code = Code()
+    frame: Path | None = None  # this rank's copy of a DataFrame, to read as the data
+    threads: int | None = None
+
+
 @contextmanager
 def prepared(
-    config: Config,
-    world: World,
-    console: Console,
-    threads: int | None = None,
-    code: Code | None = None,
-    frame: Path | None = None,
+    config: Config, world: World, console: Console, request: Request | None = None
 ) -> Iterator[Setup]:
     """Collective."""
-    check_methods(config)
-    code, notes = code or Code(), unread_settings(config)
-    with world.agreement():
-        for name in filter(lambda name: ":" in name, (*config.methods, config.plan.divergence)):
-            code.find(name)
-    if _from_main(config) and not main_script():
-        notes.append(
-            "The model is defined in a notebook, or in a script without an if __name__ == "
-            "'__main__', so only a program that defines it too can use this run. To use it "
-            "anywhere, move the model to a module."
-        )
-    if config.data.source in PUBLIC_SOURCES:
-        check_limits(config, config.data.clients)
-    if config.plan.solver == "mosek":
-        world.on_root(partial(choose_solver, "mosek"))
-    with claim_device(world, config.train.device, threads) as device:
-        fixed = config.train.placement == "fixed"
-        source = config.data.model_copy(update={"path": frame}) if frame else config.data
-        backbone = Backbone.for_config(config, world, device) if config.model.backbone else None
-        federation = load_federation(source, config.seed, world, fixed, backbone)
-        if backbone and backbone.framing:  # so that the stored config says what was done
-            sized = config.data.model_copy(update={"image_size": backbone.framing.side})
-            config = config.model_copy(update={"data": sized})
+    request = request or Request()
+    notes, code, vault = _checked(config, world, request), request.code, None
+    with claim_device(world, config.train.device, request.threads) as device:
+        config, federation, sealing = _loaded(config, world, device, request.frame)
         federation.notes += notes
-        check_limits(config, *federation.label_counts.shape)
-        encoding, task = federation.encoding, task_of(federation.encoding)
-        config = suited(config, encoding.input_shape, federation.label_counts, task.name)
-        if config.train.augment and len(encoding.shape) == 1:
-            raise InputError("train.augment changes images, and the inputs are vectors. Remove it.")
-        if path := config.fed.alignment.path:
-            federation.public = world.on_root(
-                lambda: read_new(path, config.data, encoding, False, backbone).x
-            )
-        configs = assignment.architectures(config)
+        encoding, configs = federation.encoding, assignment.architectures(config)
         models = [_model(each, config, encoding, world, device, code) for each in configs]
-        of_client = assignment.assign(config, federation.names)
+        of_client, loss = assignment.assign(config, federation.names), None
+        with world.agreement():
+            if config.train.loss:
+                loss = plugged_loss(config.train.loss, code, encoding, device)
         sizes = [f"{c.name}: {parameter_count(m):,}" for c, m in zip(configs, models, strict=True)]
         console.say(
             f"{config.data.source}: {len(federation.names):,} clients, "
-            f"{federation.sizes.sum():,} training examples, {task.describe()}. "
+            f"{federation.sizes.sum():,} training examples, {task_of(encoding).describe()}. "
             f"{', '.join(sizes)} parameters. "
             f"{world.size} rank{'s' * (world.size > 1)} on {device.type}."
         )
@@ -133,22 +122,69 @@ def prepared(
         if bf16 and not all(world.allgather(has_fast_bf16(device))):
             bf16 = False
             console.say("This hardware only emulates bf16, which is far slower, so fp32 is used.")
-        loss = None
-        with world.agreement():
-            if config.train.loss:
-                made_up = encoding.coding.coded(np.ones((1, 2) if task.name == "survival" else 1))
-                loss = plugged_loss(
-                    config.train.loss, code, task.width, torch.from_numpy(made_up).to(device)
-                )
-        data = ClientData(
-            federation, task, device, assignment.channels_last(config), config.train.augment, loss
-        )
+        if sealing:
+            assert request.folder
+            federation, vault = private.opened(
+                sealing, config, request.folder, request.command, device
+            )
+        task, layout = task_of(federation.encoding), assignment.channels_last(config)
+        data = ClientData(federation, task, device, layout, config.train.augment, loss, vault)
         architectures = Architectures(
             configs, models, of_client, device, config.seed, bf16, config.train.stack
         )
         reducer = connect(world, device)
         yield Setup(config, data, architectures, Team.of(reducer), code)
         reducer.close()
+
+
+def _checked(config: Config, world: World, request: Request) -> list[str]:
+    """Whatever needs no data. Returns notes."""
+    check_methods(config)
+    check_private(config)
+    if config.privacy and not request.folder:
+        raise InputError("This command times steps on the data itself. Remove 'privacy' for it.")
+    if config.data.source in PUBLIC_SOURCES:
+        check_limits(config, config.data.clients)
+    if config.plan.solver == "mosek":
+        world.on_root(partial(choose_solver, "mosek"))
+    with world.agreement():
+        for name in (*config.methods, config.plan.divergence):
+            if ":" in name:
+                request.code.find(name)
+    notes = unread_settings(config)
+    if _from_main(config) and not main_script():
+        notes.append(
+            "The model is defined in a notebook, or in a script without an if __name__ == "
+            "'__main__', so only a program that defines it too can use this run. To use it "
+            "anywhere, move the model to a module."
+        )
+    return notes
+
+
+def _loaded(
+    config: Config, world: World, device: torch.device, frame: Path | None
+) -> tuple[Config, Federation, Sealing | None]:
+    """The data, and the config with its open keys filled in to suit it."""
+    source = config.data.model_copy(update={"path": frame}) if frame else config.data
+    backbone = Backbone.for_config(config, world, device) if config.model.backbone else None
+    sealing = private.sealed(config, source, world, backbone) if config.privacy else None
+    if sealing:
+        config = private.suited_privately(config, federation := sealing.federation)
+    else:
+        fixed = config.train.placement == "fixed"
+        federation = load_federation(source, config.seed, world, fixed, backbone)
+        shape, task = federation.encoding.input_shape, federation.encoding.coding.task
+        config = suited(config, shape, federation.label_counts, task)
+    check_limits(config, *federation.label_counts.shape)
+    if backbone and backbone.framing:
+        sized = config.data.model_copy(update={"image_size": backbone.framing.side})
+        config = config.model_copy(update={"data": sized})
+    if config.train.augment and len(federation.encoding.shape) == 1:
+        raise InputError("train.augment changes images, and the inputs are vectors. Remove it.")
+    if path := config.fed.alignment.path:
+        read = partial(read_new, path, config.data, federation.encoding, False, backbone)
+        federation.public = world.on_root(lambda: read().x)
+    return config, federation, sealing
 
 
 def _from_main(config: Config) -> bool:
@@ -180,6 +216,8 @@ def _model(
         try:
             for check in filter(None, (method.check_model for method in methods)):
                 check(model, architecture, shape)
+            if config.privacy:
+                check_private_model(model, config, shape)
         except InputError as error:
             raise InputError(f"{architecture.name}: {error}") from None
         check_fits(model.to(device), architecture, shape, -(-batch // world.size))

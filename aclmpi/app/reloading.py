@@ -14,7 +14,7 @@ from aclmpi.models.state import State, constants_of, load_constants
 from aclmpi.storage.files import write_bytes
 from aclmpi.storage.folder import CONSTANTS, RunFolder
 from aclmpi.storage.stored import StoredRun
-from aclmpi.tasks.scores import Scores
+from aclmpi.tasks.scores import Scored
 
 # Of each method, on the clients that rank 0 holds.
 MAX_MODELS, MAX_ROWS = 8, 32
@@ -42,10 +42,12 @@ def keep_constants(setup: Setup, folder: RunFolder) -> None:
             load_constants(architectures.templates[int(place)], {name: value})
 
 
-def check_served(setup: Setup, folder: RunFolder, results: dict[str, Any]) -> list[str]:
+def check_served(
+    setup: Setup, folder: RunFolder, results: dict[str, Any], kept: dict[str, Scored]
+) -> list[str]:
     """On rank 0. Returns any notes, and stores the fingerprints by which serving checks again."""
     run, federation, notes = StoredRun(folder.path, results), setup.data.federation, set()
-    models, scores, fingerprints = Models(run, code=setup.code), Scores(run), {}
+    models, fingerprints = Models(run, code=setup.code), {}
     starts = np.cumsum(federation.test_sizes) - federation.test_sizes
     slots = np.flatnonzero(federation.test_sizes[federation.mine])
     kinds = setup.architectures.of_client[federation.mine[slots]]
@@ -59,7 +61,7 @@ def check_served(setup: Setup, folder: RunFolder, results: dict[str, Any]) -> li
             places = torch.full_like(rows, seat.place)
             outputs = models.outputs(model, x, rows, places)
             served = models.task.records(outputs + seat.offsets, torch.from_numpy(y)[rows]).numpy()
-            scored = scores.records(method)[starts[client] :][: len(rows), : served.shape[1]]
+            scored = kept[method].records[starts[client] :][: len(rows)]
             again = models.outputs(model, x, rows[:2], places)
             if not torch.allclose(again, outputs[:2], RELATIVE / 10, ABSOLUTE / 10, equal_nan=True):
                 notes.add(

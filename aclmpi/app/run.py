@@ -10,7 +10,7 @@ from typing import Any
 from aclmpi.app import summary
 from aclmpi.app.console import Console
 from aclmpi.app.outcomes import Outcomes, gathered_tests, store_test_rows
-from aclmpi.app.preparation import Setup, prepared
+from aclmpi.app.preparation import Request, Setup, prepared
 from aclmpi.app.reloading import check_served, keep_constants
 from aclmpi.config import Config
 from aclmpi.distributed.signals import StopRequests
@@ -23,7 +23,6 @@ from aclmpi.methods.jobs import make_plans
 from aclmpi.methods.partial.blending import blended
 from aclmpi.methods.partial.members import members_name
 from aclmpi.planning.plan import Plan, load_plans, save_plans
-from aclmpi.plugins import Code
 from aclmpi.storage.folder import RunFolder, claimed, settled
 
 Results = dict[str, Any]
@@ -36,15 +35,15 @@ def run(
     world: World,
     console: Console,
     stop: StopRequests,
-    code: Code | None = None,
-    frame: Path | None = None,
+    request: Request | None = None,
 ) -> Results:
-    """All but the report. `frame` is this rank's copy of a DataFrame, to read as the data."""
+    """All but the report."""
     began = time.perf_counter()
     with ExitStack() as stack:
         folder = stack.enter_context(claimed(out, resume, world))
         config = world.on_root(partial(settled, config, folder))
-        setup = stack.enter_context(prepared(config, world, console, code=code, frame=frame))
+        request = (request or Request())._replace(folder=folder)
+        setup = stack.enter_context(prepared(config, world, console, request))
         loaded, federation = time.perf_counter(), setup.data.federation
         world.on_root(partial(folder.check_same, "run", setup.config, setup.record()))
         if world.on_root(partial(folder.has, "results.json")):
@@ -73,7 +72,7 @@ def run(
             assert recorder
             methods, lead = outcomes.store(list(plans))
             so_far = {"task": setup.data.task.name, "clients": federation.names, "methods": methods}
-            for note in check_served(setup, folder, so_far):
+            for note in check_served(setup, folder, so_far, outcomes.scored):
                 federation.notes.append(note)
                 console.say(note)
             teams = dict.fromkeys(workload.jobs, 1)

@@ -14,7 +14,7 @@ import numpy as np
 from scipy import stats
 
 from aclmpi.app.console import Console
-from aclmpi.app.preparation import Setup, prepared
+from aclmpi.app.preparation import Request, Setup, prepared
 from aclmpi.app.projection import (
     MAX_RANKS,
     MEASURING_SECONDS,
@@ -63,7 +63,7 @@ def study(
         with world.first(count) as ranks:
             if ranks is not None:
                 with prepared(
-                    config, ranks, Console(False) if plans else console, threads
+                    config, ranks, Console(False) if plans else console, Request(threads=threads)
                 ) as setup:
                     plans = plans or make_plans(setup.statistics(console.say))
                     workload = setup.workload(plans)

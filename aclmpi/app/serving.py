@@ -20,6 +20,7 @@ from aclmpi.methods.partial.newcomers import blank
 from aclmpi.models import build_model
 from aclmpi.models.assignment import architectures, channels_last
 from aclmpi.models.inference import in_batches
+from aclmpi.models.intercepts import OWN, WithIntercepts
 from aclmpi.models.state import State, load_constants, load_state
 from aclmpi.models.table import Blend, Personal, narrowed
 from aclmpi.plugins import Code, StoredCode
@@ -97,9 +98,13 @@ class Models:
         who joined under a name."""
         state = self.run.model(method, number)
         if not self.run.pools_in_part(method):
+            if (own := state.pop(OWN, None)) is not None:
+                state = {name.removeprefix("network."): value for name, value in state.items()}
             model = self.network(state, self._kind(method, number))
             self._check_unchanged(model, method, number)
-            return model
+            if own is None or whose == NOBODY:
+                return model
+            return WithIntercepts(model, own if whose is None else own[[int(whose)]]).eval()
         if whose == NOBODY:
             return blank(state)
         if whose is not None:
@@ -131,6 +136,7 @@ class Models:
     def fingerprint(self, model: nn.Module) -> Tensor:
         """Its outputs for two made-up examples."""
         x = stream(0, "fingerprint").random((2, *self.encoding.input_shape), np.float32)
+        model = model.network if isinstance(model, WithIntercepts) else model
         with torch.no_grad():
             return model(torch.from_numpy(x)).float().nan_to_num().contiguous()
 

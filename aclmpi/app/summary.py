@@ -61,6 +61,8 @@ def finish(
     federation = setup.data.federation
     results = {"task": setup.data.task.name, "clients": federation.names, "methods": methods}
     results |= {"seconds": seconds, **more}
+    if vault := setup.data.vault:
+        results["privacy"] = vault.ledger.summary(len(federation.names))
     where = environment(setup.everyone.reducer, setup.architectures.bf16)
     folder.write("results.json", results | {"environment": where, "notes": federation.notes})
     tidy(folder)

@@ -11,6 +11,9 @@ from aclmpi.errors import InputError
 # The limits of partial pooling, whose every step updates the weights of all clients.
 MAX_CLIENTS, MAX_CLASSES, MAX_INPUTS = 1000, 100, 2000
 
+# The clients in a private round. More of them share the same noise, and take longer.
+PRIVATE_COHORT = 500
+
 S = TypeVar("S", bound=Section)
 
 
@@ -43,6 +46,28 @@ def suited(config: Config, shape: tuple[int, ...], label_counts: np.ndarray, tas
                 update={"pooling": "partial" if partial else "groups"}
             ),
             "train": _filled(config.train, train),
+        }
+    )
+
+
+def suited_to_noise(config: Config, steps: int, clients: int, task: str) -> Config:
+    """Under privacy. Noise grows with the weights, so the model is linear unless one is named."""
+    model, linear = config.model, config.model.name == "auto"
+    if linear:
+        model = _filled(model.model_copy(update={"name": "mlp"}), {"hidden": []})
+    if config.train.label_prior and task != "classification":
+        raise InputError(f"train.label_prior is for classes, and the task is {task}. Remove it.")
+    train = {"steps": steps, "lr": 1e-4 if model.pretrained else 0.01, "checkpoint_seconds": 0.0}
+    plan = {"pooling": "groups"} | (
+        {} if task == "classification" else {"divergence": "conditional"}
+    )
+    fed = {"rounds": 40, "share": min(1.0, PRIVATE_COHORT / clients), "epochs": 1}
+    return config.model_copy(
+        update={
+            "model": model,
+            "plan": _filled(config.plan, plan),
+            "train": _filled(config.train, train | {"placement": "fixed"}),
+            "fed": _filled(config.fed, fed),
         }
     )
 

@@ -114,8 +114,7 @@ def federate(
         if not validates:
             return clients
         return [
-            validating(c, config, seed, i, False)
-            for i, c in zip(numbers.tolist(), clients, strict=True)
+            _validating(c, config, seed, i) for i, c in zip(numbers.tolist(), clients, strict=True)
         ]
 
     def coded(numbers: np.ndarray, clients: list[Client]) -> tuple[Examples, Examples]:
@@ -160,16 +159,7 @@ def federate(
     parts = ((train.of(slot), test.of(slot)) for slot in slots)
     hashed = [_digest(a[:, :exact], b, c[:, :exact], d) for (a, b), (c, d) in parts]
     digests = everyones(hashed, 8, np.uint8)
-    if not test_sizes.any():
-        raise InputError(
-            "No client has enough examples to keep some for testing, so nothing could be scored. "
-            "Add examples, or merge small clients."
-        )
-    if config.crop and (len(shape) == 1 or config.crop > min(shape[:2])):
-        raise InputError(
-            f"data.crop is {config.crop}, but the inputs have the shape {shape}. "
-            "Crop only images, and to no more than their size."
-        )
+    check_inputs(config, shape, test_sizes)
 
     mean, std = np.zeros(shape[-1]), np.ones(shape[-1])
     if not held.scaled:
@@ -210,18 +200,28 @@ def federate(
     )
 
 
-def validating(client: Client, config: DataConfig, seed: int, number: int, blind: bool) -> Client:
+def _validating(client: Client, config: DataConfig, seed: int, number: int) -> Client:
     """The client with a fifth of its training examples in place of its test examples."""
     x, y = client.x_train, client.y_train
     if client.lots is None:
-        held = held_out(y, VALIDATION_SHARE, stream(seed, "validation", number), blind)
+        held = held_out(y, VALIDATION_SHARE, stream(seed, "validation", number), False)
         return Client(x[~held], y[~held], x[held], y[held])
     held = client.lots < validation_bound(config)
     held &= not held.all()
-    lots, shares = (client.lots[~held], client.lots[held]), client.shares
-    return Client(
-        x[~held], y[~held], x[held], y[held], *lots, None if shares is None else shares[~held]
-    )
+    return Client(x[~held], y[~held], x[held], y[held], client.lots[~held], client.lots[held])
+
+
+def check_inputs(config: DataConfig, shape: tuple[int, ...], test_sizes: np.ndarray) -> None:
+    if not test_sizes.any():
+        raise InputError(
+            "No client has enough examples to keep some for testing, so nothing could be scored. "
+            "Add examples, or merge small clients."
+        )
+    if config.crop and (len(shape) == 1 or config.crop > min(shape[:2])):
+        raise InputError(
+            f"data.crop is {config.crop}, but the inputs have the shape {shape}. "
+            "Crop only images, and to no more than their size."
+        )
 
 
 def common_shape(clients: list[Client], names: list[str], world: World) -> tuple[int, ...]:

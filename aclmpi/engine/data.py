@@ -11,6 +11,7 @@ from aclmpi.data import augmentation
 from aclmpi.data.federation import Examples, Federation
 from aclmpi.data.folds import Held
 from aclmpi.models.table import Personal
+from aclmpi.privacy.vault import Vault
 from aclmpi.tasks.plugged import Loss
 from aclmpi.tasks.task import Task
 
@@ -36,9 +37,11 @@ class ClientData:
         channels_last: bool,
         augment: Sequence[str] = (),
         loss: Loss | None = None,
+        vault: Vault | None = None,
     ) -> None:
         self.federation, self.task, self.device = federation, task, device
         self.channels_last, self.augment = channels_last, augment
+        self.vault = vault  # under privacy, where the training examples are
         self.loss = loss or task.losses  # what training minimises
         # The random numbers that a training example takes.
         self.draws = 2 * bool(federation.encoding.crop) + augmentation.DRAWS * bool(augment)

@@ -108,6 +108,7 @@ class Output(NamedTuple):
     groups: np.ndarray
     model_of: Callable[[int], nn.Module]
     unused: Mapping[int, nn.Module] = {}  # models of no client, which this rank is to store
+    errors: np.ndarray | None = None  # every client's histogram, if none is held out to give one
 
 
 class Work(Protocol):

@@ -115,7 +115,9 @@ class Loop:
                 means = (float(records[:, 0].mean(dtype=np.float64)) for _, records in found)
                 tally.scores.append((name, point, sum(means) / scored))
                 tally.records += [(name, client, records) for client, records in found if final]
-                if final and data.task.bins:
+                if final and data.task.bins and output.errors is not None:
+                    tally.errors += [(name, c, output.errors) for c in work.clients.tolist()]
+                elif final and data.task.bins:
                     held = score(output, work.clients, data, job.label_prior, job.held_by(0))
                     tally.errors += [(name, c, data.task.histogram(r)) for c, r in held]
         with self._timed("store", team):

@@ -69,6 +69,8 @@ class Workload:
         return np.concatenate([self.jobs[job].feeders(model)[0], self.jobs[job].users[model]])
 
     def pinned_team(self, job: str, model: int) -> Ranks:
+        if self.config.privacy:  # all ranks keep the ledger, and rank 0 writes it
+            return tuple(range(self.ranks))
         return tuple(np.unique(self.owners[self.involved(job, model)]).tolist())
 
     def holders(self, assignment: Assignment) -> np.ndarray | None:

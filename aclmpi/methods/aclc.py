@@ -32,5 +32,6 @@ METHOD = Method(
     joinable=True,
     recommends=True,
     reads=("plan.aclc",),
+    private="example",
     preference=4,
 )

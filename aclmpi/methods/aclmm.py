@@ -38,5 +38,6 @@ METHOD = Method(
     joinable=True,
     recommends=True,
     reads=("plan.planner",),
+    private="example",
     preference=5,
 )

@@ -17,6 +17,7 @@ from aclmpi.methods.partial.members import quantile_bins
 from aclmpi.planning.conflicts import conflicting_groups
 from aclmpi.planning.modularity import numbered
 from aclmpi.planning.plan import Plan, by_size
+from aclmpi.planning.private import PrivateStatistics, noisy_groups
 from aclmpi.planning.pulls import gradient_divergence, pulls
 from aclmpi.planning.recipe import capacities, modular_groups
 from aclmpi.planning.statistics import ClientStatistics
@@ -44,9 +45,29 @@ class Candidate(NamedTuple):
 
 
 def auto(statistics: ClientStatistics) -> Plan:
+    if isinstance(statistics, PrivateStatistics):
+        return _privately(statistics)
     if statistics.config.plan.pooling == "partial" or statistics.federation.encoding.target:
         return _by_conflicts(statistics)
     return _by_trials(statistics)
+
+
+def _privately(statistics: PrivateStatistics) -> Plan:
+    groups, details = np.zeros(len(statistics.sizes), np.int64), {}
+    note = "One group: at this ε, the clients are too small or too many to be told apart."
+    if found := statistics.sums:
+        groups = statistics.world.on_root(partial(noisy_groups, found))
+        statistics.arrays["auto/divergence"] = statistics.divergence("conditional")
+        details, note = {"divergence": "conditional"}, _conflict_note(groups)
+    prior = bool(statistics.federation.encoding.labels)
+    notes = [f"{note} Each client has its own {'label prior' if prior else 'intercept'}."]
+    return Plan(groups, by_size(groups, statistics.sizes), prior, details=details, notes=notes)
+
+
+def _conflict_note(groups: np.ndarray) -> str:
+    if groups.any():
+        return f"{groups.max() + 1} groups, whose effects conflict."
+    return "One group: no clients' effects clearly conflict."
 
 
 def _by_conflicts(statistics: ClientStatistics) -> Plan:
@@ -55,9 +76,7 @@ def _by_conflicts(statistics: ClientStatistics) -> Plan:
     groups = conflicting_groups(linear, found, in_part, statistics.config.seed)
     if statistics.world.is_root:
         statistics.arrays["auto/divergence"] = gradient_divergence(found, np.arange(len(groups)))
-    note = f"{groups.max() + 1} groups, whose effects conflict."
-    if not groups.any():
-        note = "One group: no clients' effects clearly conflict."
+    note = _conflict_note(groups)
     return Plan(
         groups,
         by_size(groups, statistics.sizes),
@@ -210,5 +229,6 @@ METHOD = Method(
     joinable=True,
     recommends=True,
     reads=("plan.pooling",),
+    private="example",
     preference=6,
 )

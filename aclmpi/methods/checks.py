@@ -50,6 +50,9 @@ def unread_settings(config: Config) -> list[str]:
         unread.add("fed")
     if all(method.rounds for method in methods) and config.plan.features != "learned":
         unread |= {f"train.{key}" for key in STEPWISE_KEYS}
+    if config.privacy:  # which has an optimiser of its own, and takes every example at every step
+        unread |= {f"train.{key}" for key in STEPWISE_KEYS if key not in ("steps", "lr")}
+        unread |= {"train.lr"} if config.model.name == "auto" else set()
     if not any(need.weights for need in needs):
         unread |= {f"plan.{key}" for key in ("capacity", "solver", "weights")}
     if not any(need.weights or need.divergence for need in needs):

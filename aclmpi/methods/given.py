@@ -31,4 +31,4 @@ def given(statistics: ClientStatistics) -> Plan:
     return Plan(groups, by_size(groups, statistics.sizes), details={"names": list(listed)})
 
 
-METHOD = Method(given, joinable=True, reads=("plan.given",), preference=2)
+METHOD = Method(given, joinable=True, reads=("plan.given",), private="example", preference=2)

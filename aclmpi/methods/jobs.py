@@ -8,6 +8,7 @@ from aclmpi.config import Config
 from aclmpi.data.federation import Federation
 from aclmpi.engine.architectures import Architectures
 from aclmpi.engine.jobs import Job
+from aclmpi.engine.private import privately
 from aclmpi.engine.workload import Workload
 from aclmpi.methods.baselines import centralized
 from aclmpi.methods.partial.members import members_job
@@ -77,5 +78,7 @@ def make_jobs(
             job = replace(
                 job, steps=config.fed.rounds, lr=config.fed.lr, rounds=method.rounds, stride=1
             )
+        if config.privacy:
+            job = replace(job, rounds=privately(method.rounds), stride=1, held=((),))
         jobs.append(job)
     return jobs

@@ -37,6 +37,7 @@ class Method:
     )
     recommends: bool = False  # whether its groups are advice on who should train together
     groups_from_training: bool = False
+    private: str | None = None  # the unit that it can protect
     reads: tuple[str, ...] = ()  # keys or sections that few other methods have a use for
     preference: int = 0  # of a run's methods, the highest answers when none is named
 

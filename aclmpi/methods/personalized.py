@@ -20,4 +20,9 @@ def personalized(statistics: ClientStatistics) -> Plan:
     return statistics.world.on_root(solve)
 
 
-METHOD = Method(personalized, needs=lambda _: Needs(weights=True, max_clients=2000), preference=3)
+METHOD = Method(
+    personalized,
+    needs=lambda _: Needs(weights=True, max_clients=2000),
+    private="example",
+    preference=3,
+)

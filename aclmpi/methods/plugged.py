@@ -15,7 +15,9 @@ from aclmpi.plugins import blamed
 
 def plugged(name: str) -> Method:
     needs = Needs(divergence=True)
-    return Method(partial(_plan, name), needs=lambda _: needs, joinable=True, preference=2)
+    return Method(
+        partial(_plan, name), needs=lambda _: needs, joinable=True, private="example", preference=2
+    )
 
 
 def _plan(name: str, statistics: ClientStatistics) -> Plan:

@@ -9,6 +9,7 @@ from aclmpi.errors import listing
 from aclmpi.methods.registry import answering, method_of
 from aclmpi.reports import figures
 from aclmpi.reports.diagnostics import diagnostics
+from aclmpi.reports.guarantee import guarantee
 from aclmpi.reports.partners import partners
 from aclmpi.reports.verdict import verdict
 from aclmpi.storage.stored import StoredRun
@@ -28,6 +29,7 @@ def single(run: StoredRun) -> dict[str, Any]:
         "title": run.path.resolve().name,
         "method": method,
         "answer": verdict(run, method),
+        "guarantee": guarantee(run),
         "notes": [
             *run.results["notes"],
             *(f"{m}: {n}" for m, p in run.plans.items() for n in p["notes"]),
@@ -49,15 +51,15 @@ def single(run: StoredRun) -> dict[str, Any]:
         gains = {name: scores.gains(name, "local") for name in others}
         gains = {name: found for name, found in gains.items() if np.isfinite(found.mean)}
         compared = [name for name in run.methods if name in ("local", "centralized", method)]
-        drawn = {name: scores.records(name) for name in [method, *compared]}
+        drawn = {name: scores.records(name) for name in [method, *compared] if not run.anonymous}
         many = method in gains and len(groups) > MAX_ROWS_OPEN
         page |= {
             "lead": scores.lead,
             "methods": [_method_row(scores, name, gains.get(name)) for name in run.methods],
             "metrics": _metric_tables(scores, method) if scores.complete else None,
-            "clients": _client_rows(scores, method, compared, gains.get(method)),
+            "clients": drawn and _client_rows(scores, method, compared, gains.get(method)),
             "gain_figure": figures.gains(gains[method], scores.lead) if many else None,
-            "diagnostics": diagnostics(scores.task, drawn),
+            "diagnostics": drawn and diagnostics(scores.task, drawn),
             "curves": _curves(run, scores.task.curve),
         }
     return page
@@ -174,7 +176,7 @@ def _curves(run: StoredRun, score: str) -> list[tuple[str, bytes]]:
         }
         for name, label in labels.items():
             lines = {method: found["curves"][name] for method, found in methods.items()}
-            if lines and (name == "loss" or run.config.train.evaluations > 1):
+            if any(lines.values()) and (name == "loss" or run.config.train.evaluations > 1):
                 drawn.append(
                     (label, figures.curves(lines, unit, label, percent=name == "accuracy"))
                 )

@@ -23,16 +23,18 @@ from aclmpi.errors import InputError, listing
 from aclmpi.storage.files import atomically, locked, read_json, write_bytes, write_json, writing
 
 FORMAT = 2
+LEDGER = "ledger.json"
 CONTENTS = (
     *("run.json", "config.yaml", "results.json", "plan.json", "plan.npz", "scores.npz"),
     *("models", "checkpoints", "tensorboard", "report.html", "test_rows.csv", "scaling.csv"),
-    "records.npz",
+    *("records.npz", LEDGER),
 )
 CONSTANTS = "models/constants.safetensors"
 REQUIRED = {
     "run.json": ("command", "config", "clients", "label_counts", "test_sizes", "encoding"),
     "results.json": ("clients", "methods", "seconds", "environment"),
     "plan.json": ("methods",),
+    LEDGER: ("unit", "budget", "delta", "ledger"),
 }
 # These change where or how fast a run goes, and not what it computes.
 FREE_ON_RESUME = (
@@ -220,7 +222,7 @@ def _claim(path: Path, resume: bool) -> Iterator[None]:
                 ) from None
         stack.callback(_remove_unused, path, created)
         found = [name for name in CONTENTS if (path / name).exists()]
-        if found and "run.json" not in found:
+        if found and not {"run.json", LEDGER} & {*found}:
             raise InputError(f"{path} already holds {listing(found)}. Choose another --out.")
         if found and not resume:
             raise InputError(
@@ -231,7 +233,7 @@ def _claim(path: Path, resume: bool) -> Iterator[None]:
 
 def _remove_unused(path: Path, created: list[Path]) -> None:
     with contextlib.suppress(OSError):
-        if created and not (path / "run.json").exists():
+        if created and not any((path / name).exists() for name in ("run.json", LEDGER)):
             (path / ".lock").unlink(missing_ok=True)
             for folder in created:
                 folder.rmdir()

@@ -59,6 +59,11 @@ class StoredRun(RunFolder):
     def label_counts(self) -> np.ndarray:
         return np.array(self.record["label_counts"])
 
+    @property
+    def anonymous(self) -> bool:
+        """Whether it keeps no score of a single client or example."""
+        return bool(self.config.privacy and self.config.privacy.unit == "client")
+
     def pools_in_part(self, method: str) -> bool:
         return self.plans[method].get("pooling") == "partial"
 

@@ -2,17 +2,20 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from aclmpi.data.encoding import Encoding
 from aclmpi.errors import InputError
 from aclmpi.plugins import Code, blamed
+from aclmpi.tasks.task import task_of
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
-def plugged_loss(name: str, code: Code, width: int, target: Tensor) -> Loss:
-    """It is tried at once, on copies of one made-up `target`."""
+def plugged_loss(name: str, code: Code, encoding: Encoding, device: torch.device) -> Loss:
+    """It is tried at once, on made-up examples."""
     function = code.find(name)
 
     def losses(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -27,8 +30,12 @@ def plugged_loss(name: str, code: Code, width: int, target: Tensor) -> Loss:
             )
         return found.flatten().float()
 
+    width = task_of(encoding).width
     count = width + 2  # so that no broadcast passes by chance
-    outputs = torch.rand(count, width, generator=torch.Generator()).to(target.device)
-    if not losses(outputs.requires_grad_(), target.expand(count, *target.shape[1:])).requires_grad:
+    targets = encoding.coding.coded(
+        np.ones((count, 2) if encoding.coding.task == "survival" else count)
+    )
+    outputs = torch.rand(count, width, generator=torch.Generator()).to(device).requires_grad_()
+    if not losses(outputs, torch.from_numpy(targets).to(device)).requires_grad:
         raise InputError(f"The loss {name} has no gradient. Compute it from the outputs, in torch.")
     return losses

@@ -42,8 +42,14 @@ def results_of(task: Task, scored: Scored, tests: TestSet, every: bool = True) -
     return {"metrics": found}
 
 
-def store_scores(folder: RunFolder, task: Task, methods: dict[str, Scored], tests: TestSet) -> None:
-    """scores.npz has the records' first column, and records.npz the rest."""
+def store_scores(
+    folder: RunFolder, task: Task, methods: dict[str, Scored], tests: TestSet | None
+) -> None:
+    """scores.npz has the records' first column, and records.npz the rest. Without `tests`, no
+    example's is kept."""
+    if tests is None:
+        folder.write_arrays("records.npz", {f"{m}/errors": s.errors for m, s in methods.items()})
+        return
     kind = bool if task.curve == "accuracy" else np.float32
     folder.write_arrays("scores.npz", {m: s.records[:, 0].astype(kind) for m, s in methods.items()})
     arrays = {} if tests.subjects is None else {"subjects": tests.subjects}

@@ -1,0 +1,166 @@
+"""From a source's clients to a federation without training examples, and a vault that has them."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from aclmpi.config import Config
+from aclmpi.data.encoding import Encoding
+from aclmpi.data.federation import (
+    Examples,
+    Federation,
+    check_inputs,
+    check_labels,
+    common_labels,
+    common_shape,
+    examples_joined,
+    numbered,
+    pooled_moments,
+)
+from aclmpi.data.folds import FOLDS, NEVER_HELD
+from aclmpi.data.holdings import Holdings
+from aclmpi.data.targets import Numbers
+from aclmpi.distributed.world import World
+from aclmpi.errors import InputError
+from aclmpi.privacy import scaling
+from aclmpi.privacy.ledger import Ledger
+from aclmpi.privacy.vault import Vault
+
+
+class Sealing:
+    """All that this sends is public by assumption: names, sizes, shapes, and with `from-data`
+    the classes, ranges and scales. Both steps are collective."""
+
+    def __init__(self, held: Holdings, config: Config, world: World) -> None:
+        """Leaves a `federation` whose scales and label counts are yet to be learnt."""
+        assert config.privacy
+        self.config, self.world, self.ends = config, world, held.ends
+        self.by_client, mine = (
+            config.privacy.unit == "client",
+            np.flatnonzero(held.owners == world.rank),
+        )
+        shape = common_shape(held.clients, [held.names[i] for i in mine], world)
+        labels = []
+        if held.task == "classification":
+            check_labels(labels := held.labels or common_labels(held.clients, world))
+
+        def uncoded(parts: list[np.ndarray]) -> np.ndarray:
+            y = (
+                np.concatenate(parts)
+                if parts
+                else np.zeros((0, 2) if held.task == "survival" else 0)
+            )
+            return (y if held.labels or not labels else numbered(y, labels)).astype(np.float64)
+
+        clients = held.clients
+        train = examples_joined([(c.x_train, c.y_train) for c in clients], shape, uncoded, [])
+        self._test = examples_joined([(c.x_test, c.y_test) for c in clients], shape, uncoded, [])
+        if self.ends:
+            column = train.y[:, 0] if held.task == "survival" else train.y
+            np.clip(column, *self.ends, out=column)
+        sizes, test_sizes = (
+            world.allgather_rows(np.diff(p.starts), held.owners) for p in (train, self._test)
+        )
+        check_inputs(config.data, shape, test_sizes)
+        shares = [np.ones(len(c.y_train)) if c.shares is None else c.shares for c in clients]
+        if self.by_client:
+            shares = [np.full(len(own), 1 / len(own)) for own in shares]
+        self._train, self._shares = train, np.concatenate([np.zeros(0), *shares]).astype(np.float32)
+
+        bounds = (-1, 1) if "backbone" in held.reader else held.levels
+        moments = [0.0] * shape[-1], [1.0] * shape[-1]
+        encoding = Encoding(
+            config.data.source, labels, [*shape], *moments, config.data.crop, held.reader
+        )
+        if config.privacy.known == "from-data":
+            encoding = self._from_data(encoding, held.task)
+        else:
+            encoding = replace(
+                encoding, target=self._declared(held.task), bounds=list(bounds or ()) or None
+            )
+        counts = scaling.spread_over(np.ones((len(sizes), encoding.coding.count)), sizes)
+        nothing = Examples(train.x[:0].copy(), train.y[:0].copy(), 0 * train.starts, train.folds)
+        self.federation = Federation(
+            names=held.names,
+            owners=held.owners,
+            movable=np.zeros(len(sizes), bool),
+            mine=mine,
+            train=nothing,
+            test=self._test,
+            lots=[],
+            test_lots=[client.test_lots for client in clients],
+            label_counts=counts,
+            fold_counts=np.eye(FOLDS + 1, dtype=np.int64)[NEVER_HELD] * sizes[:, None],
+            sizes=sizes,
+            test_sizes=test_sizes,
+            example_bytes=4 * int(np.prod(shape)),
+            digests=[f"{size} examples" for size in sizes],
+            encoding=encoding,
+            usual={},
+            true_groups=held.true_groups,
+            notes=list(held.notes),
+            tested=[] if self.by_client else held.tested,
+            read=None,
+            read_seconds=0.0,
+        )
+
+    def opened(
+        self, ledger: Ledger, stored: dict[str, Any] | None, device: torch.device
+    ) -> tuple[Federation, Vault]:
+        """`stored` is the record of an earlier attempt, whose releases are used again."""
+        federation, train, ends = self.federation, self._train, self.ends
+        examples, sizes = (train.x, train.y, self._shares), federation.sizes
+        vault = Vault(examples, sizes, federation.owners, ledger, self.world, device)
+        encoding, counts = federation.encoding, federation.label_counts
+        if stored:
+            encoding, counts = Encoding(**stored["encoding"]), np.array(stored["label_counts"])
+            vault.units = np.array(stored["units"])
+        else:
+            task = encoding.coding.task
+            if scaling.SUBJECTS in ledger:  # every mean is over them, so they come first
+                vault.units = scaling.noisy_subjects(sizes, vault)
+            if scaling.MEANS in ledger:
+                encoding = scaling.with_noisy_scales(
+                    encoding, ends if task == "regression" else None, vault
+                )
+            if scaling.HAZARD in ledger:
+                times = scaling.noisy_times(encoding.target["longest"], vault)
+                encoding = replace(encoding, target=asdict(times))
+            if scaling.COUNTS in ledger:
+                counts = scaling.noisy_counts(encoding, sizes, vault)
+        coded = encoding.coding.coded
+        # Where the ranks are trusted, the engine trains as usual, and its updates pass the vault.
+        shown = train if self.by_client else federation.train
+        shown = shown._replace(y=coded(shown.y), folds=np.full(len(shown.y), NEVER_HELD, np.int8))
+        test = self._test._replace(y=coded(self._test.y))
+        del self._train, self._shares
+        return replace(
+            federation, train=shown, test=test, encoding=encoding, label_counts=counts
+        ), vault
+
+    def _declared(self, task: str) -> dict[str, Any]:
+        if not self.ends:
+            return {}
+        if task == "survival":
+            return asdict(scaling.usual_times(self.ends[1]))
+        return asdict(
+            Numbers(sum(self.ends) / 2, (self.ends[1] - self.ends[0]) / 5, scaling.QUARTILES)
+        )
+
+    def _from_data(self, encoding: Encoding, task: str) -> Encoding:
+        x, y, measured = self._train.x, self._train.y, scaling.columns_of(encoding).measured
+        mean, std = np.array([encoding.mean, encoding.std])
+        if count := len(measured):
+            found = pooled_moments(x[..., :count].reshape(-1, count), self.world)
+            mean[:count], std[:count] = found[0], np.where(measured, found[1], 1)
+        target = {}
+        if task == "regression":
+            middle, spread = pooled_moments(y[:, None], self.world)
+            target = asdict(Numbers(float(middle[0]), float(spread[0]), scaling.QUARTILES))
+        elif task == "survival":
+            if not (longest := float(self.world.max(np.array([y[:, 0].max(initial=0)]))[0])):
+                raise InputError("Every training time is 0. Check the column of the time.")
+            target = asdict(scaling.usual_times(longest))
+        return replace(encoding, mean=mean.tolist(), std=std.tolist(), target=target)
