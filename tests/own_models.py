@@ -180,3 +180,11 @@ class Recurrent(nn.Module):
 
     def forward(self, x):
         return self.cell(x[..., None])[0].sum(1)
+
+
+class Branching(nn.Linear):
+    def __init__(self, shape, classes):
+        super().__init__(shape[0], classes)
+
+    def forward(self, x):
+        return super().forward(x if x.abs().max() < 100 else x / 100)

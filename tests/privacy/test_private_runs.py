@@ -1,0 +1,126 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from outcomes import FEATURES, config_for, held_out, sites
+from support import largest_difference, read_json, save_config, write_clients
+from tables import DATA, patients, save
+
+import aclmpi
+from aclmpi.app.cli import main
+
+SCHEMA = {"x": [-4, 6], "y": [0, 1, 2]}
+
+
+def test_groups_with_permuted_labels_are_found_and_two_runs_differ(arrays):
+    write_clients("clients", [1000] * 18, [i // 6 for i in range(18)])
+    config = {
+        "data": arrays["data"],
+        "privacy": {"epsilon": 3, "schema": SCHEMA},
+        "train": {"steps": 15},
+    }
+    both = aclmpi.run(
+        config | {"methods": ["auto", "aclmm"], "plan": {"divergence": "conditional"}}, "r"
+    )
+    for method in both["methods"].values():
+        assert method["groups"] == [i // 6 for i in range(18)] and method["accuracy"] > 0.93
+    write_clients("clients", [1000] * 18, [0] * 18)
+    assert [aclmpi.run(config, out)["methods"]["auto"]["models"] for out in "ab"] == [1, 1]
+    assert largest_difference("a", "b") > 0
+
+
+@pytest.mark.parametrize("task", ["regression", "survival"])
+def test_numbers_and_times_with_groups_and_each_clients_intercept(task):
+    frame = sites(task, rows=2000, shifts=(0.6, -0.6, 0.6, -0.6))
+    schema = dict.fromkeys(FEATURES, (-4, 4)) | {"y": (0, 200 if task == "regression" else 400)}
+    results = aclmpi.run(config_for(frame, task, privacy={"epsilon": 8, "schema": schema}), "r")
+    assert results["methods"]["auto"]["groups"] == [0, 0, 1, 1]
+    said = held_out(frame, "r")
+    assert (
+        np.corrcoef(said["truth"], said["risk" if task == "survival" else "prediction"])[0, 1]
+        > 0.96
+    )
+    if task == "regression":
+        assert 0.86 < said["y"].between(said["lower"], said["upper"]).mean() < 0.95
+
+
+def test_a_subject_weighs_no_more_than_one_example(monkeypatch):
+    released = []
+    monkeypatch.setattr(
+        "aclmpi.privacy.vault.noised", lambda sums, _: released.append(sums) or sums
+    )
+    frame = sites("regression", (1, 1), rows=60).assign(
+        patient=lambda f: f.index % 12, part="train"
+    )
+    frame.loc[frame["patient"] == 11, "part"] = "test"
+    privacy = {"epsilon": 1, "schema": dict.fromkeys([*FEATURES, "y"], (-4, 200))}
+    data = {"subject": "patient", "test_column": "part"}
+    aclmpi.run(config_for(frame, "regression", data=data, privacy=privacy))
+    assert float(released[0].sum()) == pytest.approx(11, rel=1e-4)  # each is at both sites
+    assert all(float(sums.sum(0).norm()) <= 11 for sums in released)
+
+
+def test_clients_as_the_unit_learn_and_nothing_of_one_is_stored(arrays):
+    write_clients("clients", [12] * 150, [0] * 150)
+    config = {"data": arrays["data"], "privacy": {"epsilon": 8, "unit": "client", "schema": SCHEMA}}
+    found = aclmpi.run(config | {"fed": {"rounds": 10}}, "r")["methods"]["fedavg"]
+    assert found["accuracy"] > 0.9 and set(found["per_client"]) == {None}
+    assert not Path("r/scores.npz").exists()
+    assert np.ptp(read_json("r/run.json")["label_counts"], 0).max() == 0
+    assert "one whole client" in Path("r/report.html").read_text()
+    assert len(aclmpi.predict("r", "clients/c1.npz", "c1").labels) == 100
+
+
+def test_without_a_schema_the_template_can_be_filled_in_and_plan_states_the_promise(capsys):
+    save(patients(300))
+    config = save_config({"data": DATA, "privacy": {"epsilon": 2, "delta": 0.01}})
+    assert main(["run", config]) == 2 and not Path("runs").exists()
+    template = yaml.safe_load(capsys.readouterr().err.partition("\n\n")[2])["privacy"]["schema"]
+    assert template == {name: [] for name in ("age", "dose", "région", "smoker", "outcome")}
+    template |= {
+        "age": [18, 99],
+        "dose": [-1, 5],
+        "smoker": ["no", "yes"],
+        "outcome": ["well", "ill"],
+    }
+    assert main(["plan", config, f"privacy.schema={json.dumps(template)}"]) == 0
+    said = capsys.readouterr().out
+    for words in ("at least 1/n", "private at ε = 2", "whoever gets the run", "would go to: means"):
+        assert words in said
+    assert main(["run", config, "privacy.schema=from-data", "--out=r"]) == 0
+    assert "The schema came from the data" in Path("r/report.html").read_text()
+    with pytest.raises(aclmpi.InputError, match="is private"):
+        aclmpi.join("r", "t.csv", "new")
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("privacy.epsilon=0", "privacy.epsilon is '0'"),
+        ("privacy.delta=1", "privacy.delta"),
+        ("methods=fedhenn", "fedhenn cannot be made private"),
+        ("methods=fedavg", "with unit 'example'"),
+        ("plan.capacity=auto", "plan.capacity: auto"),
+        ("plan.features=learned", "plan.features: learned"),
+        ("plan.divergence=own_plugins:MeanOfFirstClass", "plan.divergence"),
+        ("train.patience=3", "train.patience"),
+        ("train.placement=auto", "train.placement"),
+        ("data.evaluate=validation", "data.evaluate"),
+    ],
+)
+def test_what_would_break_the_promise_is_refused_before_data_is_read(setting, message, capsys):
+    config = {"data": {"source": "arrays", "path": "nowhere"}, "privacy": {"epsilon": 1}}
+    assert main(["run", save_config(config), setting]) == 2 and message in capsys.readouterr().err
+
+
+def test_batch_norm_is_refused_before_anything_is_spent_and_other_models_train(arrays):
+    arrays["privacy"] = {"epsilon": 100, "schema": SCHEMA}
+    with pytest.raises(aclmpi.InputError, match="BatchNorm"):
+        aclmpi.run(arrays | {"model": "own_models:normalised"}, "r")
+    assert not Path("r").exists()
+    found = aclmpi.run(
+        arrays | {"model": "own_models:plain", "methods": "local", "train": {"steps": 40}}
+    )
+    assert found["methods"]["local"]["accuracy"] > 0.8
