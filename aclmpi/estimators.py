@@ -31,6 +31,7 @@ from aclmpi.data.names import column_key, one_yes_and_no, value_key
 from aclmpi.data.table.cells import MISSING
 from aclmpi.distributed.world import World, load_mpi
 from aclmpi.errors import InputError, listing
+from aclmpi.methods.registry import answering
 from aclmpi.plugins import Code
 from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.predictions import Predictions
@@ -138,13 +139,14 @@ class _Estimator(BaseEstimator):
 
     def _describe(self, clients: pd.Series) -> None:
         models = self._models()
-        run, found = models.run, models.run.methods[prediction.answering(models.run, self._method)]
+        run, method = models.run, answering(models.run, self._method)
+        found, groups = run.methods[method], run.groups(method).tolist()
         given = {models.find(_spelt(value)): value for value in clients.unique().tolist()}
         names = pd.Index([given.get(name, name) for name in run.clients], name=self._client)
-        columns = {"group": found["groups"], "training examples": run.label_counts.sum(1)}
+        columns = {"group": groups, "training examples": run.label_counts.sum(1)}
         columns |= {name: np.array(m["per_client"], float) for name, m in found["metrics"].items()}
         self.scores_ = pd.DataFrame(columns, names)
-        self.groups_ = dict(zip(names.tolist(), found["groups"], strict=True))
+        self.groups_ = dict(zip(names.tolist(), groups, strict=True))
         _warn(run.results["notes"])
 
     def _models(self) -> Models:

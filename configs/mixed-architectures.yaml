@@ -8,9 +8,10 @@ models:
   - {name: mlp, hidden: [64]}
   - {name: mlp, hidden: [128, 32]}
   - {name: mlp, hidden: [32]}
-methods: [local, fedhenn-hetero]
+methods: [local, fedhenn-hetero, aclmm, aclc, auto]
 plan:
   divergence: conditional
+  capacity: auto
 fed:
   rounds: 20
   share: 1

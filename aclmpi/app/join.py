@@ -41,7 +41,7 @@ def join(models: Models, path: Path, client: str) -> dict[str, Any]:
     newcomer = _Newcomer(models, path, client)
     record: dict[str, Any] = {"client": client, "label_counts": newcomer.counts.tolist()}
     distances = {method: newcomer.distances(method) for method in methods}
-    record["models"] = {method: int(row.argmin()) for method, row in distances.items()}
+    record["models"] = {m: newcomer.best_of(m, int(row.argmin())) for m, row in distances.items()}
     record["divergences"] = {method: row.tolist() for method, row in distances.items()}
     placed = record["models"].items()
     record["weights"] = {m: newcomer.weights(m, n) for m, n in placed if run.pools_in_part(m)}
@@ -127,16 +127,21 @@ class _Newcomer:
     def _loss(self, method: str, number: int) -> float:
         return float(self.models.task.losses(*self.under(method, number)).mean())
 
+    def best_of(self, method: str, group: int) -> int:
+        """The group's model; or with several architectures, the one that suits the client."""
+        own = np.unique(
+            np.array(self.run.methods[method]["groups"])[self.run.groups(method) == group]
+        )
+        return int(own[0] if len(own) == 1 else min(own, key=partial(self._loss, method)))
+
     def distances(self, method: str) -> np.ndarray:
         """The divergence to each group, taken as one client; or how much worse its model is."""
-        groups, name = (
-            np.array(self.run.methods[method]["groups"]),
-            self.run.plans[method].get("divergence"),
-        )
+        groups, name = self.run.groups(method), self.run.plans[method].get("divergence")
         if not groups.any():
             return np.zeros(1)
         if name not in ("label-js", "joint", "conditional"):
-            losses = np.array([self._loss(method, number) for number in range(groups.max() + 1)])
+            best = (self.best_of(method, group) for group in range(groups.max() + 1))
+            losses = np.array([self._loss(method, number) for number in best])
             return losses - losses.min()
         if name == "label-js":
             pooled = sum_by(groups, self.run.label_counts, groups.max() + 1)

@@ -44,7 +44,7 @@ class Job:
     steps: int
     lr: float
     label_prior: bool = False
-    base: str | None = None  # the job whose one model these start from
+    base: str | None = None  # the job whose model of their architecture these start from
     rounds: "type[RoundMethod] | None" = None
     stride: int = 1  # steps between the points at which a team holds the same models
     evaluations: int = 1

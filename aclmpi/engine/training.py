@@ -65,7 +65,10 @@ def train(
         loop = Loop(data, everyone, coordinator)
         for stage in schedule.stages:
             bases = {workload.jobs[assignment.job].base or "" for assignment in stage.assignments}
-            starts = {b: world.on_root(partial(folder.model, b, 0)) for b in sorted(bases - {""})}
+            models = [
+                (b, n) for b in sorted(bases - {""}) for n in range(len(workload.jobs[b].users))
+            ]
+            starts = {model: world.on_root(partial(folder.model, *model)) for model in models}
             loop.run(stage, work_maker(workload, schedule, data, starts))
         if not schedule.stages:
             coordinator.meet()
@@ -74,9 +77,9 @@ def train(
 
 
 def work_maker(
-    workload: Workload, schedule: Schedule, data: ClientData, starts: dict[str, State]
+    workload: Workload, schedule: Schedule, data: ClientData, starts: dict[tuple[str, int], State]
 ) -> Callable[[Assignment, Team], Work]:
-    """`starts` has the model of each job that others start from."""
+    """`starts` has the models that others start from, by job and number."""
     architectures, config = workload.architectures, workload.config
 
     def make(assignment: Assignment, team: Team) -> Work:
@@ -84,7 +87,10 @@ def work_maker(
         if job.rounds:
             hosting = workload.hosting(assignment, schedule.effort[assignment.job])
             return job.rounds(job, architectures, data, team, config, hosting)
-        holders, start = workload.holders(assignment), starts.get(job.base or "")
+        holders, start = workload.holders(assignment), None
+        if job.base:
+            client = job.users[assignment.models[0]][0]
+            start = starts.get((job.base, int(workload.jobs[job.base].groups[client])))
         return GroupTrainer(
             job, assignment.models, architectures, data, team, config.train, holders, start
         )

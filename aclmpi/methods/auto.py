@@ -14,6 +14,7 @@ from scipy.sparse import csr_array
 from aclmpi.errors import listing
 from aclmpi.methods.method import Method, Needs
 from aclmpi.methods.partial.members import quantile_bins
+from aclmpi.models.assignment import architectures
 from aclmpi.planning.conflicts import conflicting_groups
 from aclmpi.planning.modularity import numbered
 from aclmpi.planning.plan import Plan, by_size
@@ -117,9 +118,8 @@ def _by_trials(statistics: ClientStatistics) -> Plan:
     notes = _explanation(chosen, together, alone, len(candidates), names)
     # Deep networks and lone clients gain from shared features. A shallow network that a whole
     # group feeds does better from scratch.
-    warm = chosen.models > 1 and (
-        statistics.config.model.name != "mlp" or 2 * len(names) >= clients
-    )
+    deep = any(each.name != "mlp" for each in architectures(statistics.config))
+    warm = chosen.models > 1 and (deep or 2 * len(names) >= clients)
     return Plan(chosen.groups, chosen.weights, chosen.label_prior, warm, False, details, notes)
 
 

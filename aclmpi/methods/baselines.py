@@ -38,7 +38,7 @@ def true_groups(statistics: ClientStatistics) -> Plan:
     return Plan(groups, by_size(groups, statistics.sizes))
 
 
-LOCAL = Method(local, shares_weights=False, private="example")
+LOCAL = Method(local, private="example")
 CENTRALIZED = Method(centralized, pools_all=True, joinable=True, private="example", preference=1)
 FINETUNED = Method(finetuned, preference=2, reads=("train.finetune_steps", "train.finetune_lr"))
 TRUE_GROUPS = Method(true_groups, private="example")

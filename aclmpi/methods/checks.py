@@ -22,13 +22,15 @@ def check_methods(config: Config) -> None:
         raise InputError(
             "Both 'model' and 'models' are set. Keep 'models' only to mix architectures."
         )
-    sharing = [name for name in config.methods if method_of(name).shares_weights]
+    sharing = [name for name in config.methods if method_of(name).averages_weights]
     if config.models and sharing:
-        others = ", ".join(name for name, method in METHODS.items() if not method.shares_weights)
+        others = ", ".join(name for name, method in METHODS.items() if not method.averages_weights)
         raise InputError(
             f"'models' mixes architectures, so {listing(sharing)} cannot share weights. "
-            f"Use methods: [{others}], or give one 'model'."
+            f"Use any of {others}; or give one 'model'."
         )
+    if config.models and config.plan.pooling == "partial":
+        raise InputError("plan.pooling: partial has networks of its own. Remove it, or 'models'.")
     if config.models and config.plan.features == "learned":
         raise InputError(
             "plan.features: learned needs one 'model' for all. Use random or pretrained."

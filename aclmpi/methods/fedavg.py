@@ -4,4 +4,4 @@ from aclmpi.engine.rounds import RoundMethod
 from aclmpi.methods.baselines import centralized
 from aclmpi.methods.method import Method
 
-METHOD = Method(centralized, RoundMethod, joinable=True, private="client")
+METHOD = Method(centralized, RoundMethod, averages_weights=True, joinable=True, private="client")

@@ -42,6 +42,7 @@ METHOD = Method(
     local,
     FedHenn,
     check_model=check_representation,
+    averages_weights=True,
     joinable=FedHenn.also_yields,
     reads=("fed.alignment",),
 )

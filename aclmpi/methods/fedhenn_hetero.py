@@ -57,6 +57,4 @@ class FedHennHetero(RoundMethod):
         return self.personal.get(client, self.trainer(client).initial)
 
 
-METHOD = Method(
-    plan, FedHennHetero, needs, check_representation, shares_weights=False, reads=("fed.alignment",)
-)
+METHOD = Method(plan, FedHennHetero, needs, check_representation, reads=("fed.alignment",))

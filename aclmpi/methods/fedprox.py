@@ -14,4 +14,6 @@ class FedProx(RoundMethod):
         return objective._replace(proximal=(self.config.mu, self.shared[0]))
 
 
-METHOD = Method(centralized, FedProx, joinable=True, private="client", reads=("fed.mu",))
+METHOD = Method(
+    centralized, FedProx, averages_weights=True, joinable=True, private="client", reads=("fed.mu",)
+)

@@ -26,5 +26,9 @@ class FedRep(RoundMethod):
 
 
 METHOD = Method(
-    local, FedRep, check_model=lambda model, *_: head_places(model), reads=("fed.body_epochs",)
+    local,
+    FedRep,
+    check_model=lambda model, *_: head_places(model),
+    averages_weights=True,
+    reads=("fed.body_epochs",),
 )

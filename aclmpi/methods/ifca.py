@@ -83,4 +83,10 @@ class Ifca(RoundMethod):
         return np.add.reduceat(each.double().cpu().numpy(), np.cumsum(sizes) - sizes) / sizes
 
 
-METHOD = Method(centralized, Ifca, lambda _: Needs(groups=True), groups_from_training=True)
+METHOD = Method(
+    centralized,
+    Ifca,
+    lambda _: Needs(groups=True),
+    averages_weights=True,
+    groups_from_training=True,
+)

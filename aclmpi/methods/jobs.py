@@ -13,21 +13,22 @@ from aclmpi.engine.workload import Workload
 from aclmpi.methods.baselines import centralized
 from aclmpi.methods.partial.members import members_job
 from aclmpi.methods.registry import method_of
-from aclmpi.planning.plan import Plan, by_size
+from aclmpi.models.assignment import assign
+from aclmpi.planning.plan import Plan, by_architecture, by_size
 from aclmpi.planning.statistics import ClientStatistics
 from aclmpi.tasks.task import task_of
 
 
 def make_plans(statistics: ClientStatistics) -> dict[str, Plan]:
     """Collective. A plan for each output of each method, with `label_prior` settled."""
-    plans = {}
+    plans, of_client = {}, assign(statistics.config, statistics.federation.names)
     for name in statistics.config.methods:
         plan = method_of(name).plan(statistics)
         if plan.label_prior is None:
             plan = replace(plan, label_prior=statistics.config.train.label_prior)
         for note in plan.notes:
             statistics.say(f"{name}: {note}")
-        plans[name] = plan
+        plans[name] = by_architecture(plan, of_client)
         for output in method_of(name).outputs(name)[1:]:
             plans[output] = replace(centralized(statistics), label_prior=plan.label_prior)
     return plans
@@ -42,7 +43,8 @@ def make_workload(
 ) -> Workload:
     """A plan that pools in part has a job for its networks, which are blended afterwards."""
     whole = {name: plan for name, plan in plans.items() if plan.bins is None}
-    jobs = make_jobs(whole, config, federation.sizes, bool(task_of(federation.encoding).bins))
+    intervals = bool(task_of(federation.encoding).bins)
+    jobs = make_jobs(whole, config, federation.sizes, architectures.of_client, intervals)
     for name in (name for name in plans if name not in whole):
         job, architectures = members_job(name, plans[name], config, federation, architectures)
         jobs.append(job)
@@ -50,10 +52,14 @@ def make_workload(
 
 
 def make_jobs(
-    plans: dict[str, Plan], config: Config, sizes: np.ndarray, intervals: bool = False
+    plans: dict[str, Plan],
+    config: Config,
+    sizes: np.ndarray,
+    of_client: np.ndarray,
+    intervals: bool = False,
 ) -> list[Job]:
-    """A warm plan starts from one model of all clients, which is added if no method has it.
-    Early stopping and `intervals` hold out the first fold."""
+    """A warm plan starts from each architecture's model of all clients, which is added if no
+    method has it. Early stopping and `intervals` hold out the first fold."""
     train, jobs = config.train, []
     bases: dict[bool, str] = {}  # without and with the label prior
     for name in sorted((n for n in config.methods if n in plans), key=lambda n: plans[n].warm):
@@ -67,9 +73,8 @@ def make_jobs(
             bases[prior] = name
         if plan.warm and prior not in bases:
             bases[prior], everyone = f"{name}-base", np.zeros(len(sizes), np.int64)
-            jobs.append(
-                replace(job, name=bases[prior], groups=everyone, weights=by_size(everyone, sizes))
-            )
+            base = by_architecture(Plan(everyone, by_size(everyone, sizes)), of_client)
+            jobs.append(replace(job, name=bases[prior], groups=base.groups, weights=base.weights))
         if plan.warm:
             job = replace(job, base=bases[prior])
         if plan.brief:

@@ -30,7 +30,7 @@ class Method:
     needs: Callable[[Config], Needs] = lambda _: Needs()
     # Is given each architecture and the shape of an input, and raises InputError if unsuited.
     check_model: Callable[[nn.Module, ModelConfig, tuple[int, ...]], object] | None = None
-    shares_weights: bool = True  # between clients, which then need one architecture
+    averages_weights: bool = False  # of its clients, which then need one architecture
     pools_all: bool = False  # whether its one model is what warm plans start from
     joinable: tuple[str, ...] | bool = (
         False  # whether a new client can get a model; or which outputs

@@ -1,6 +1,6 @@
 """What a method decides: each client's model, and each model's weights over the clients."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ from scipy.sparse import csr_array
 
 from aclmpi.errors import listing
 from aclmpi.planning.grouping import Grouping, mean_weights
+from aclmpi.planning.modularity import numbered
 from aclmpi.storage.folder import RunFolder
 
 MAX_WHOLE, KEPT_ROWS = 1000, 300
@@ -29,6 +30,16 @@ def by_size(groups: np.ndarray, sizes: np.ndarray) -> csr_array:
     """Each group pools its members' examples, and no others."""
     shares = sizes / np.bincount(groups, sizes)[groups]
     return csr_array((shares, (groups, np.arange(len(groups)))))
+
+
+def by_architecture(plan: Plan, of_client: np.ndarray) -> Plan:
+    """A model for each architecture in a group, and each with the whole group's weights."""
+    models = numbered(plan.groups * (of_client.max() + 1) + of_client)
+    if models.max() == plan.groups.max():
+        return plan
+    weights = plan.weights[plan.groups[np.unique(models, return_index=True)[1]]]
+    details = plan.details | {"partners": plan.groups.tolist()}
+    return replace(plan, groups=models, weights=weights, details=details)
 
 
 def from_grouping(

@@ -13,7 +13,7 @@ def closing_table(run: StoredRun) -> tuple[list[str], list[list[str]]]:
     for name, method in run.methods.items():
         row = {"method": name, "models": str(method["models"])}
         row |= _scores(scores, name) if run.trained else {}
-        rows.append(row | {"groups": _groups(method["groups"], run.clients)})
+        rows.append(row | {"groups": _groups(run.groups(name).tolist(), run.clients)})
     return list(rows[0]), [list(row.values()) for row in rows]
 
 

@@ -36,7 +36,8 @@ def partners(run: StoredRun, method: str, groups: np.ndarray) -> dict[str, Any]:
         together = (groups[drawn, None] == groups) * run.label_counts.sum(1)
         weights = together / together.sum(1, keepdims=True)
     else:
-        weights = run.model_weights(method, len(groups))[groups[drawn]].toarray()
+        models = np.array(run.methods[method]["groups"])
+        weights = run.model_weights(method, len(groups))[models[drawn]].toarray()
     page["similarity"] = figures.heat_map(weights @ weights.T, groups[drawn], names, "Blues")
     nodes = _spread(np.arange(len(drawn)), MAX_NODES)
     ring, sizes = drawn[nodes], run.label_counts.sum(1)

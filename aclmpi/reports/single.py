@@ -24,7 +24,7 @@ MAX_METRIC_ROWS = 500
 
 def single(run: StoredRun) -> dict[str, Any]:
     method = answering(run)
-    groups = np.array(run.methods[method]["groups"])
+    groups = run.groups(method)
     page: dict[str, Any] = {
         "title": run.path.resolve().name,
         "method": method,
@@ -68,6 +68,7 @@ def single(run: StoredRun) -> dict[str, Any]:
 def _group_rows(run: StoredRun, method: str, groups: np.ndarray) -> list[dict[str, Any]]:
     # A round-based method's plan does not hold what its models were averaged from.
     weights = None if method_of(method).rounds else run.model_weights(method, len(groups))
+    models = dict(zip(groups, run.methods[method]["groups"], strict=True))
     examples = np.bincount(groups, run.label_counts.sum(1)).astype(int)
     largest = np.sort(np.argsort(-np.bincount(groups), kind="stable")[:MAX_GROUPS_LISTED])
     members = {
@@ -79,7 +80,9 @@ def _group_rows(run: StoredRun, method: str, groups: np.ndarray) -> list[dict[st
             "size": len(names),
             "examples": examples[group],
             "members": listing(names, 20),
-            "fed_by": _shares(run, weights[[group]].toarray()[0]) if weights is not None else "",
+            "fed_by": ""
+            if weights is None
+            else _shares(run, weights[[models[group]]].toarray()[0]),
         }
         for group, names in members.items()
     ]
@@ -137,14 +140,14 @@ def _client_rows(
     scores: Scores, method: str, compared: list[str], gains: Gains | None
 ) -> dict[str, Any]:
     """Worst first. `bar` places an interval, in percent of a cell whose middle is 0."""
-    run, lead = scores.run, scores.lead
+    run, lead, groups = scores.run, scores.lead, scores.run.groups(method)
     reach = max(np.nanmax(np.abs(gains[:3])), 1e-9) if gains else 1
     values = [scores.summary(name, lead)["per_client"] for name in compared]
     rows = []
     for i in np.argsort(gains.gain if gains else scores.merits(method, lead), kind="stable"):
         row = {
             "name": run.clients[i],
-            "group": run.methods[method]["groups"][i],
+            "group": groups[i],
             "train": run.label_counts[i].sum(),
             "test": run.record["test_sizes"][i],
             "scores": [each[i] for each in values],

@@ -36,9 +36,12 @@ def verdict(run: StoredRun, method: str) -> list[str]:
 
 def _headline(run: StoredRun, method: str, gains: dict[str, Gains]) -> str:
     """Advice is given only where the scores bear it out, or in a plan, which has none."""
-    clients, count = len(run.clients), run.methods[method]["models"]
+    clients, count = len(run.clients), run.groups(method).max() + 1
     if count == 1:
-        who, what = f"all {clients:,} clients", "train one model together"
+        who, what = (
+            f"all {clients:,} clients",
+            "train together" if run.config.models else "train one model together",
+        )
     elif count == clients:
         who, what = f"the {clients:,} clients", "each have a model of their own"
     else:
@@ -59,6 +62,8 @@ def _doubt(gains: dict[str, Gains]) -> str:
 
 
 def _sharing(run: StoredRun, method: str) -> list[str]:
+    if "partners" in run.plans[method]:
+        return ["Each client keeps its architecture, which is trained on its whole group's data."]
     if not run.pools_in_part(method):
         return []
     whose = "each group and each client" if run.methods[method]["models"] > 1 else "each client"

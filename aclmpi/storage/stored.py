@@ -64,6 +64,10 @@ class StoredRun(RunFolder):
         """Whether it keeps no score of a single client or example."""
         return bool(self.config.privacy and self.config.privacy.unit == "client")
 
+    def groups(self, method: str) -> np.ndarray:
+        """Each client's. A group with several architectures has a model for each."""
+        return np.array(self.plans[method].get("partners", self.methods[method]["groups"]))
+
     def pools_in_part(self, method: str) -> bool:
         return self.plans[method].get("pooling") == "partial"
 
