@@ -11,7 +11,7 @@ import psutil
 from harness import CONFIGS, race, table
 
 from aclmpi.app.console import Console
-from aclmpi.app.preparation import Setup, prepared
+from aclmpi.app.preparation import Request, Setup, prepared
 from aclmpi.config import load_config
 from aclmpi.distributed.world import World
 from aclmpi.engine.jobs import Job
@@ -22,7 +22,7 @@ from aclmpi.planning.plan import by_size
 
 
 def method_for(setup: Setup, name: str) -> RoundMethod:
-    config, data, architectures, everyone = setup
+    config, data, architectures, everyone = setup[:4]
     sizes, groups = data.federation.sizes, np.arange(len(data.federation.names))
     job, hosting = (
         Job(name, groups, by_size(groups, sizes), 100, 0.01),
@@ -51,9 +51,9 @@ def memory(setup: Setup) -> list[str]:
 if __name__ == "__main__":
     path = CONFIGS / "fedhenn-cifar10.yaml"
     small = ["data.clients=500", "data.samples=2000", "fed.epochs=1", "fed.alignment.size=100"]
-    with prepared(load_config(path, small), World(), Console(False), 1) as setup:
+    with prepared(load_config(path, small), World(), Console(False), Request(threads=1)) as setup:
         table(["500 personal models, MiB", "Growth of the process, MiB"], [memory(setup)])
-    with prepared(load_config(path), World(), Console(False), 1) as setup:
+    with prepared(load_config(path), World(), Console(False), Request(threads=1)) as setup:
         times = race(
             {name: rounds(setup, name) for name in ("fedavg", "fedhenn", "fedhenn-hetero")}, 1, 1
         )

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import aclmpi
 from aclmpi.app import run as flow
 from aclmpi.app.console import Console
 from aclmpi.config import load_config
@@ -30,11 +29,16 @@ ENVIRONMENT = dict(os.environ)  # before MPI starts in this process, and adds va
 
 def run(config: str | Mapping[str, Any], *overrides: str) -> dict[str, Any]:
     """The results of a shipped config or a mapping, with each method's gains over `local`."""
-    source = CONFIGS / f"{config}.yaml" if isinstance(config, str) else config
-    settings = load_config(source, overrides).model_dump(mode="json", exclude_unset=True)
     with tempfile.TemporaryDirectory() as scratch:
-        results = aclmpi.run(settings, Path(scratch, "run"))
-        return results | World().on_root(lambda: _gains(Scores(StoredRun(results["folder"]))))
+        results = run_in(out := Path(scratch, "run"), config, *overrides)
+        return results | World().on_root(lambda: _gains(Scores(StoredRun(out))))
+
+
+def run_in(out: Path, config: str | Mapping[str, Any], *overrides: str) -> dict[str, Any]:
+    """Goes on from what `out` has, and draws no report."""
+    source = CONFIGS / f"{config}.yaml" if isinstance(config, str) else config
+    loaded = load_config(source, overrides)
+    return flow.run(loaded, out, True, World(), Console(False), StopRequests())
 
 
 def run_on(count: int, threads: int, config: str, *overrides: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import numpy as np
 from harness import CONFIGS, command, table, training_seconds
 
 from aclmpi.app.console import Console
-from aclmpi.app.preparation import prepared
+from aclmpi.app.preparation import Request, prepared
 from aclmpi.app.projection import MEASURING_SECONDS, measure_disk, project
 from aclmpi.config import load_config
 from aclmpi.distributed.world import World
@@ -42,7 +42,7 @@ OPEN_MPI = {
 def projected(counts: list[int], *overrides: str) -> dict[int, Forecast]:
     config = load_config(CONFIG, overrides)
     with (
-        prepared(config, World(), Console(False), 1) as setup,
+        prepared(config, World(), Console(False), Request(threads=1)) as setup,
         tempfile.TemporaryDirectory() as scratch,
     ):
         workload = setup.workload(make_plans(setup.statistics(lambda _: None)))

@@ -18,7 +18,7 @@ from harness import race, table
 from torch import nn
 
 from aclmpi.app.console import Console
-from aclmpi.app.preparation import Setup, prepared
+from aclmpi.app.preparation import Request, Setup, prepared
 from aclmpi.config import load_config
 from aclmpi.distributed.devices import has_fast_bf16
 from aclmpi.distributed.world import World
@@ -31,7 +31,7 @@ BATCH, LR = 60, 0.02
 
 
 def group_trainer(setup: Setup, bf16: bool, steps: int) -> GroupTrainer:
-    config, data, architectures, everyone = setup
+    config, data, architectures, everyone = setup[:4]
     groups = np.zeros(len(data.federation.names), np.int64)
     job = Job("group", groups, by_size(groups, data.federation.sizes), steps, LR)
     return GroupTrainer(job, [0], replace(architectures, bf16=bf16), data, everyone, config.train)
@@ -89,7 +89,9 @@ def main() -> None:
         def setup_of(clients: int) -> Setup:
             data = {"source": "mnist", "clients": clients, "samples": 10_000}
             config = load_config({"data": data, "model": "mnist-cnn", "train": {"batch": BATCH}})
-            return stack.enter_context(prepared(config, World(), Console(False), args.threads))
+            return stack.enter_context(
+                prepared(config, World(), Console(False), Request(threads=args.threads))
+            )
 
         few, many = setup_of(10), setup_of(1000)
         steps = {

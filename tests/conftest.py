@@ -1,8 +1,7 @@
 import os
-from pathlib import Path
 
 import pytest
-from support import ENVIRONMENT, write_clients
+from support import ENVIRONMENT, SHARED, write_clients
 
 # Open MPI would otherwise start a daemon for this process, which tests run in as a world of 1.
 os.environ.setdefault("OMPI_MCA_ess_singleton_isolated", "1")
@@ -17,10 +16,9 @@ def scratch_directory(tmp_path, monkeypatch):
 
 @pytest.fixture
 def shared_data():
-    folder = Path(__file__).parents[2] / "shared" / "data"
-    if not folder.is_dir():
+    if not SHARED.is_dir():
         pytest.skip("needs the real data sets in ../shared/data")
-    return folder
+    return SHARED
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ from aclmpi.methods.registry import METHODS
 IN_ROUNDS = [name for name, method in METHODS.items() if method.rounds]
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
+SHARED = ROOT.parent / "shared/data"
 BIN = Path(sys.executable).parent
 ACLMPI = str(BIN / "aclmpi")
 # Copied before MPI starts in this process and adds variables of its own.

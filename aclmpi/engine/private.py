@@ -31,6 +31,8 @@ from aclmpi.privacy.scaling import usual_length
 # Values of inputs, or of per-example gradients that must be formed, in one pass.
 PASS_VALUES = {"cpu": 2**19, "cuda": 2**24}
 FORMED_VALUES = 2**24
+# However little noise there is, a client's update is at most this part of the weights' length.
+MIN_STRIDES = 3
 
 
 def _flat(model: nn.Module) -> Tensor:
@@ -71,15 +73,16 @@ class PrivateDescent(RoundMethod):
         self.bound = 1.0
         self.optimiser: LinearDescent | AdamW
         if architectures.built_in and config.model.name == "mlp" and not config.model.hidden:
-            self.bound = clipping_bound(data.task.name, usual_length(federation.encoding))
-            noise = self.bound * self.vault.deviations(self.name, job.weights)
-            self.optimiser = LinearDescent(self.shared.zero_(), noise, job.steps, data.task.name)
+            task, length = data.task.name, usual_length(federation.encoding)
+            noise = self.vault.deviations(self.name, job.weights)
+            self.bound = clipping_bound(task, length, noise, self.shared.shape[1] * job.steps)
+            self.optimiser = LinearDescent(self.shared.zero_(), self.bound * noise, job.steps, task)
         else:
             self.optimiser = AdamW([self.shared], 0.9)
-        length = PASS_VALUES[data.device.type] // math.prod(federation.encoding.shape)
+        rows = PASS_VALUES[data.device.type] // math.prod(federation.encoding.shape)
         if not self.gradients.closed_form:
-            length = min(length, FORMED_VALUES // parameter_count(template))
-        self.shape = self.shared.shape[1], max(length // (1 + 3 * (config.model.name != "mlp")), 1)
+            rows = min(rows, FORMED_VALUES // parameter_count(template))
+        self.shape = self.shared.shape[1], max(rows // (1 + 3 * (config.model.name != "mlp")), 1)
 
     @property
     def examples(self) -> int:
@@ -153,7 +156,8 @@ def _coded(data: ClientData, y: Tensor) -> Tensor:
 
 
 class _ByClient(RoundMethod):
-    """`unit: client`. Updates are clipped so that the noise of all rounds is as long as weights."""
+    """`unit: client`. Every update is scaled to the bound, so that no rate needs tuning. The bound
+    is that at which the noise of all rounds is as long as the weights."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -163,8 +167,9 @@ class _ByClient(RoundMethod):
             self.trainers[0].stack.parameters.shape[1],
             self.vault.ledger[self.name],
         )
-        room = WEIGHTS[self.data.task.name] * release.sampling_rate * len(self.sizes)
-        self.bound = min(1.0, room / release.noise / math.sqrt(self.length * self.job.steps))
+        noise = release.noise / (release.sampling_rate * len(self.sizes))
+        reach = noise * math.sqrt(self.length * self.job.steps)
+        self.bound = WEIGHTS[self.data.task.name] / max(reach, MIN_STRIDES)
         self.spread = torch.tensor([residuals.USUAL_ERROR])
 
     @property
@@ -176,7 +181,7 @@ class _ByClient(RoundMethod):
         if (
             mean := self.vault.combined(self.name, step, updates, self.bound, self.length)
         ) is not None:
-            self.shared[0, : self.length] += mean
+            self.shared[0, : self.length] += mean * min(1, 3 - 3 * step / self.job.steps)
         if (
             step + 1 == self.job.steps
             and (name := budget.errors_of(self.job.name)) in self.vault.ledger
@@ -201,7 +206,8 @@ class _ByClient(RoundMethod):
     def _updates(self, step: int, mine: list[int]) -> Iterator[Tensor]:
         objective = self.begin(step, np.array(mine), mine)
         for _, _, vector in self.trained(mine, objective, step):
-            yield (vector - self.shared[0])[: self.length]
+            update = (vector - self.shared[0])[: self.length]
+            yield self.bound * nn.functional.normalize(update, dim=0)
 
     @torch.no_grad()
     def _outputs(self, x: Tensor, y: Tensor, clients: Tensor) -> tuple[Tensor, Tensor]:

@@ -109,7 +109,8 @@ class ImageBackbone(nn.Module):
             size = [max(side, int(factor * length + 1e-6)) for length in x.shape[2:]]
             # PyTorch's bicubic is Pillow's only with antialiasing.
             x = nn.functional.interpolate(x, size, mode=mode, antialias=True).clamp(0, 1)
-            top, left = (round((length - side) / 2) for length in size)
+            whole = round if self.options is None else int  # as timm does, or transformers
+            top, left = (whole((length - side) / 2) for length in size)
             x = x[:, :, top : top + side, left : left + side]
         x = (x.expand(-1, 3, -1, -1) - self.mean) / self.std
         if self.options is None:

@@ -62,7 +62,9 @@ class Regression(PlainTask):
         return np.array([np.interp(COVERAGE * row[-1], np.append(0, row), EDGES) for row in counts])
 
     def readout(self, outputs: Tensor) -> Tensor:
-        return outputs * self.target.std + self.target.mean
+        # As tensors, since ONNX would round plain numbers to float32.
+        mean, std = torch.tensor([self.target.mean, self.target.std], dtype=outputs.dtype)
+        return outputs * std + mean
 
     def columns(
         self, outputs: Tensor, margins: np.ndarray, at: Sequence[float], notes: list[str]

@@ -1,89 +1,153 @@
-"""Every shipped config and study, for a few steps, on tiny files in the real formats."""
+"""Each shipped config shows, on its real data, what it is there to show."""
 
-import math
-import shutil
+import lzma
+from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, write_idx, write_leaf
+from support import ROOT, SHARED, read_json, set_up
 
 import aclmpi
-from aclmpi.app.study.definition import load_study
 from aclmpi.config import load_config
+from aclmpi.data.backbone import fetched
+from aclmpi.methods.jobs import make_plans
+from aclmpi.models.state import parameter_count
 
-CONFIGS = sorted(ROOT.glob("configs/*.yaml"))
-STUDIES = sorted(ROOT.glob("studies/*.yaml"))
-FEW_STEPS = [
-    *("train.steps=2", "train.batch=2", "fed.rounds=2", "fed.epochs=1"),
-    *("fed.alignment.size=4", "plan.capacity=6"),
-]
+FOLDERS = {"mnist": "MNIST", "cifar10": "cifar-10-batches-bin", "cifar100": "cifar-100-binary"}
+# The shared sets are a part of CIFAR-100, and a sample of Sent140 with small users.
+SMALLER = {
+    "cifar100-planted": ["data.samples=16000"],
+    "fedcollab-concept": ["data.sizes=[1800, 120]"],
+    "fedhenn-cifar100": ["data.samples=20000"],
+    "fedhenn-sent140": ["data.min_size=3"],
+}
+PLANTED = {
+    "mnist-planted": "aclc",
+    "cifar10-planted": "aclc",
+    "cifar100-planted": "aclc",
+    "eight-shifts": "auto",
+    "fedcollab-feature": "auto",
+    "fedcollab-concept": "auto",
+}
+# Ding & Wang's clients, groups and parameters.
+PUBLISHED = {
+    "mnist-classes": (10, 3, 1_663_370),
+    "cifar10-dirichlet": (20, 4, 1_068_298),
+    "cifar100-dirichlet": (50, 7, 11_220_132),
+    "femnist-writers": (20, 4, 6_603_710),
+}
+# Clients, and the classes of each.
+ROWS = {
+    "fedhenn-cifar10": (100, 2),
+    "fedhenn-cifar10-100x5": (100, 5),
+    "fedhenn-cifar10-500x2": (500, 2),
+    "fedhenn-cifar10-500x5": (500, 5),
+    "fedhenn-cifar100": (100, 20),
+    "fedhenn-sent140": (100, 2),
+    "pfl-cifar10": (1000, 10),
+}
 
 
 @pytest.fixture(scope="module")
-def data_home(tmp_path_factory):
-    home, rng = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
-    write_idx(home / "MNIST/raw")
-    write_idx(home / "FashionMNIST/raw")
-    for source in ("femnist", "sent140"):
-        write_leaf(home / source, source, users=8, suffix=".gz")
-    batches = [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"]
-    fine = np.arange(400) % 100
-    for folder, names, labels in (
-        ("cifar-10-batches-bin", batches, [fine[:100] % 10]),
-        ("cifar-100-binary", ["train", "test"], [fine // 5, fine]),
-    ):
-        (home / folder).mkdir()
-        for name in names:
-            records = np.column_stack([*labels, rng.integers(256, size=(len(labels[0]), 3072))])
-            (home / folder / f"{name}.bin").write_bytes(records.astype(np.uint8).tobytes())
-    return home
+def unpacked(tmp_path_factory):
+    return tmp_path_factory.mktemp("unpacked")
 
 
-def runs_when_shrunk(config, out):
-    """Keeps the source, split, shift, models and methods. Returns the results."""
-    data = config.data
-    clients = 2 if config.model.name == "resnet18" else 4
-    sizes = [f"data.clients={clients}", "data.min_size=1", "plan.groups=2"]
-    if data.split.kind == "planted" and isinstance(data.split.groups, int):
-        sizes += ["data.split.groups=2"]
-    if data.shift.kind == "permutation":
-        sizes += ["data.shift.groups=2"]
-    if data.source not in ("femnist", "sent140"):
-        sizes += ["data.sizes=[8]", "data.samples=", "data.test_samples=3"]
-    keys = config.model_dump(mode="json", exclude_unset=True)
-    small = load_config(keys, [*sizes, *FEW_STEPS]).model_dump(mode="json", exclude_unset=True)
-    results = aclmpi.run(small, out)
-    shutil.rmtree(out)
-    assert len(results["clients"]) == clients
-    assert set(config.methods) <= results["methods"].keys()
-    for method in results["methods"].values():
-        assert all(0 < loss < math.inf for _, loss in method["curves"]["loss"])
-    return results
-
-
-@pytest.fixture(autouse=True)
-def quick(data_home, monkeypatch, scratch_directory):
-    monkeypatch.setenv("ACLMPI_DATA", str(data_home))
-    # Drawing the report would take most of the time, and test_report.py covers it.
+@pytest.fixture
+def shipped(unpacked, monkeypatch):
+    """From a config's name to its path and overrides, once its data is at hand."""
     monkeypatch.setattr("aclmpi.reports.pages.write_report", lambda runs, path: None)
 
+    def find(name, *overrides):
+        path, keys = ROOT / f"configs/{name}.yaml", [*SMALLER.get(name, []), *overrides]
+        source = load_config(path).data.source
+        if source == "digits":
+            return path, *keys
+        folder = SHARED / FOLDERS.get(source, source)
+        if source == "fashion-mnist":
+            folder = Path("/usr/share/datasets/fashion-mnist")
+        if not folder.is_dir():
+            pytest.skip(f"needs {source} in {folder}")
+        if packed := list(folder.glob("*.xz")):  # once, and not for every config
+            folder = unpacked / folder.name
+            if not folder.exists():
+                folder.mkdir()
+                for file in packed:
+                    (folder / file.stem).write_bytes(lzma.decompress(file.read_bytes()))
+        return path, f"data.path={folder}", *keys
 
-@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
-def test_a_config_runs(path, tmp_path):
-    runs_when_shrunk(load_config(path), tmp_path / "run")
+    return find
 
 
-@pytest.mark.parametrize("path", STUDIES, ids=lambda path: path.stem)
-def test_each_model_that_a_study_brings_in_runs(path, tmp_path):
-    """Its other overrides only choose among the methods, rates and lengths of a config."""
-    seen = {(c.data.source, c.model.name) for c in map(load_config, CONFIGS)}
-    for short in (False, True):
-        for experiment in load_study(path, short, []).experiments:
-            assert {"local", "auto"} <= {m for arm in experiment.arms for m in arm.rows}
-            for folder, config, rows in experiment.arms:
-                kind = (config.data.source, *(m.name for m in config.models or [config.model]))
-                if kind not in seen:
-                    seen.add(kind)
-                    assert (
-                        runs_when_shrunk(config, tmp_path / folder)["methods"].keys() == rows.keys()
-                    )
+def results(path, *keys):
+    return aclmpi.run(load_config(path, keys).model_dump(mode="json", exclude_unset=True), "r")
+
+
+def plans(setup):
+    return make_plans(setup.statistics(lambda _: None))
+
+
+def test_every_config_is_here():
+    named = {*PLANTED, *PUBLISHED, *ROWS, "default", "fedcollab-label", "ifca-mnist"}
+    named |= {"mixed-architectures", "cifar10-backbone"}
+    assert named == {path.stem for path in ROOT.glob("configs/*.yaml")}
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_the_planted_groups_are_found(shipped, name):
+    with set_up(*shipped(name, f"methods={PLANTED[name]},true-groups")) as setup:
+        found, truth = plans(setup).values()
+    assert truth.groups.max() >= 2 and found.groups.tolist() == truth.groups.tolist()
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_papers_set_up_where_auto_needs_no_groups(shipped, name):
+    with set_up(*shipped(name, "methods=aclmm,auto")) as setup:
+        aclmm, auto = plans(setup).values()
+        parameters = parameter_count(setup.architectures.templates[0])
+    assert (len(aclmm.groups), aclmm.groups.max() + 1, parameters) == PUBLISHED[name]
+    assert name == "femnist-writers" or (auto.label_prior and not auto.groups.any())
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_a_published_row_has_its_clients_and_their_classes(shipped, name):
+    with set_up(*shipped(name, "methods=fedavg")) as setup:
+        counts = setup.data.federation.label_counts
+    assert (len(counts), np.count_nonzero(counts, 1).max()) == ROWS[name]
+    assert "140" in name or np.ptp(counts.sum(1)) == 0
+
+
+def test_fedcollabs_own_solution_pools_the_tiny_clients(shipped):
+    with set_up(*shipped("fedcollab-label", "methods=auto")) as setup:
+        assert plans(setup)["auto"].groups.tolist() == [0] * 5 + [1] * 5 + [2] * 10
+
+
+def test_in_the_default_job_groups_beat_both_baselines(shipped):
+    found = results(*shipped("default", "methods=local,centralized,aclmm,aclc,auto"))["methods"]
+    baseline = max(found.pop(name)["accuracy"] for name in ("local", "centralized"))
+    for method in found.values():
+        assert method["groups"] == [i // 4 for i in range(12)]
+        assert method["accuracy"] > baseline + 0.02
+
+
+def test_ifca_finds_the_rotations_and_beats_fedavg(shipped):
+    keys = ["data.clients=24", "data.samples=4800", "fed.rounds=4", "fed.share=0.5"]
+    fedavg, ifca = results(*shipped("ifca-mnist", *keys))["methods"].values()
+    assert len({*zip(ifca["groups"], np.arange(24) // 6, strict=True)}) == ifca["models"] == 4
+    assert ifca["accuracy"] > fedavg["accuracy"] + 0.1
+
+
+def test_every_architecture_gains_from_its_group(shipped):
+    found = results(*shipped("mixed-architectures", "methods=local,auto"))["methods"]
+    kinds = np.array(read_json("r/run.json")["architectures"])
+    gains = np.subtract(found["auto"]["per_client"], found["local"]["per_client"])
+    assert gains.mean() > 0.05 and min(gains[kinds == kind].mean() for kind in range(3)) > 0.02
+
+
+def test_a_backbone_learns_from_few_images_what_pixels_cannot(shipped):
+    path, *keys = shipped("cifar10-backbone", "methods=auto", "data.samples=300")
+    try:
+        fetched(load_config(path).model.backbone)
+    except aclmpi.InputError as error:
+        pytest.skip(f"needs the Hugging Face hub: {error}")
+    assert results(path, *keys, "data.test_samples=8")["methods"]["auto"]["accuracy"] > 0.65

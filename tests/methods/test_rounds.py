@@ -107,10 +107,13 @@ def test_cka(kernel, examples):
     turned = 1e4 * z @ torch.linalg.qr(torch.randn(8, 8, generator=generator))[0] + 3
     torch.testing.assert_close(cka(turned, [a, b], [0.3, 0.7], kernel), found)
     assert cka(z, [turned], [1], kernel) == pytest.approx(1, abs=1e-5)
+    (slope,) = torch.autograd.grad(cka(z.requires_grad_(), [a], [1], kernel), z)
+    up, down = (cka(z + sign * 0.1 * slope, [a], [1], kernel) for sign in (1, -1))
+    torch.testing.assert_close((up - down) / 0.2, slope.square().sum(), rtol=0.01, atol=0)
     constant = torch.full((examples, 8), 0.3, requires_grad=True)
     for value in (
         cka(constant, [a], [1], kernel),
-        cka(constant + z, [constant.detach()], [1], kernel),
+        cka(constant + z.detach(), [constant.detach()], [1], kernel),
     ):
         assert value == 0 and torch.autograd.grad(value, constant)[0].isfinite().all()
 

@@ -37,7 +37,8 @@ def test_clipped_gradients_are_those_of_opacus(name, closed_form):
     x = torch.randn(8, 2, 20, 20, generator=generator) * torch.logspace(-1, 1, 8).view(-1, 1, 1, 1)
     y, gradients = torch.arange(8) % 3, PerExample(model, losses, closed_form)
     assert gradients.closed_form == closed_form
-    theirs = copy.deepcopy(model).eval()
+    # Opacus misreads the inputs of a convolution that has its channels last.
+    theirs = copy.deepcopy(model).eval().to(memory_format=torch.contiguous_format)
     for i, layer in enumerate(theirs):
         vars(layer)["inplace"] = False
         if isinstance(layer, torch.nn.Conv2d):

@@ -46,3 +46,29 @@ def test_interrupted_rounds_go_on_with_each_clients_own_weights_on_two_ranks(sam
     assert "at step 3 of fedrep" in done.stdout
     aclmpi.run("config.yaml", "unbroken")
     assert largest_difference("interrupted", "unbroken") < 1e-5
+
+
+def predicts(run, data, expected):
+    found = aclmpi.predict(run, data).to_frame()
+    pd.testing.assert_frame_equal(
+        found, pd.read_csv(expected), check_dtype=False, rtol=1e-4, atol=1e-5
+    )
+
+
+def test_partial_pooling_predicts_for_old_and_joined_clients_and_resumes():
+    shutil.copytree(TESTS / "stored/format-3-partial", ".", dirs_exist_ok=True)
+    predicts("finished", "t.csv", "expected.csv")
+    predicts("finished", "new.csv", "expected-new.csv")
+    assert main(["report", "finished"]) == 0
+    aclmpi.run("config.yaml", "interrupted", resume=True)
+    predicts("interrupted", "t.csv", "expected.csv")
+
+
+def test_a_private_run_predicts_and_resumes_within_its_budget():
+    shutil.copytree(TESTS / "stored/format-3-private", ".", dirs_exist_ok=True)
+    predicts("finished", "t.csv", "expected.csv")
+    assert main(["report", "finished"]) == 0
+    before = read_json("interrupted/ledger.json")["ledger"]
+    after = aclmpi.run("config.yaml", "interrupted", resume=True)["privacy"]
+    assert [entry["noise"] for entry in before] == [entry["noise"] for entry in after["ledger"]]
+    assert 4.99 < after["epsilon"][0] <= 5
