@@ -27,7 +27,7 @@ MIXED = ["model=", "models=[lenet, lenet-shallow]", "methods=fedhenn-hetero"]
 RUNS = {
     "fedhenn": ["methods=fedhenn"],
     "eta0": ["methods=fedhenn", "fed.alignment.eta=0"],  # whose global model is FedAvg's
-    "fedprox": ["methods=fedprox", "train.stack=true"],
+    "fedprox": ["methods=fedprox"],
     "fedrep": ["methods=fedrep"],
     "hetero": [*MIXED, "fed.alignment.every=8"],
     "others": ["methods=local,auto", "train.evaluations=1", "train.steps=400"],

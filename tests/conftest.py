@@ -5,6 +5,7 @@ from support import ENVIRONMENT, SHARED, write_clients
 
 # Open MPI would otherwise start a daemon for this process, which tests run in as a world of 1.
 os.environ.setdefault("OMPI_MCA_ess_singleton_isolated", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(autouse=True)

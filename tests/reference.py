@@ -27,7 +27,7 @@ def job(steps, label_prior=False):
 
 def trainer_of(setup, job, models, pinned=False, start=None):
     """For a team of all ranks. Unless `pinned`, each of them reads every client."""
-    config, data, architectures, everyone = setup
+    config, data, architectures, everyone = setup[:4]
     if not pinned:
         data.borrow(np.arange(len(job.groups)))
     holders = data.federation.owners if pinned else None

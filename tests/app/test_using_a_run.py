@@ -56,15 +56,18 @@ def test_predictions_reproduce_the_reported_accuracy(run):
 
 
 @pytest.mark.parametrize(
-    ("file", "label", "client"),
-    [("heart/heart_disease_uci.csv", "num", "dataset"), ("har/har.csv.gz", "activity", "subject")],
+    ("file", "label", "client", "keys"),
+    [
+        ("heart/heart_disease_uci.csv", "num", "dataset", []),
+        ("har/har.csv.gz", "activity", "subject", ["plan.pooling=groups", "train.steps=20"]),
+    ],
 )
-def test_real_tables_on_two_ranks_with_data_alone(shared_data, file, label, client):
+def test_real_tables_on_two_ranks(shared_data, file, label, client, keys):
     data = {"path": str(shared_data / file), "label": label, "client": client}
-    execute(ACLMPI, "run", save_config({"data": data}), "--out", "r", ranks=2)
+    execute(ACLMPI, "run", config := save_config({"data": data}), *keys, "--out", "r", ranks=2)
     assert list(read_json("r/results.json")["methods"]) == ["local", "centralized", "auto"]
     check_reproduced("r", shared_data / file, label)
-    aclmpi.run({"data": data, "methods": "auto", "train": {"steps": 1}}, "one")
+    assert main(["plan", config, "methods=auto", *keys, "--out", "one"]) == 0
     for key in ("digests", "encoding"):
         assert read_json("one/run.json")[key] == read_json("r/run.json")[key]
     groups = [
@@ -185,5 +188,8 @@ def test_tensorboard_reads_the_curves(run):
         read_json(run, "results.json")["methods"]["auto"],
     )
     losses, last = log.Scalars("train/loss"), log.Scalars("test/accuracy")[-1]
-    assert losses[-1].step == last.step == 100 and losses[-1].value < losses[0].value
+    assert (
+        losses[-1].step == last.step == auto["curves"]["loss"][-1][0]
+        and losses[-1].value < losses[0].value
+    )
     assert last.value == pytest.approx(auto["accuracy"], abs=1e-4)

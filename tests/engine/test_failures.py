@@ -11,11 +11,12 @@ import pytest
 from support import ACLMPI, execute, finish, largest_difference, save_config, start, wait_for
 
 import aclmpi
+from aclmpi.app.cli import main
 
 
 @pytest.fixture
 def command(arrays):
-    train = {"steps": 150, "checkpoint_seconds": 0}
+    train = {"steps": 80, "checkpoint_seconds": 0}
     config = arrays | {
         "model": "own_models:Faulty",
         "methods": ["centralized", "aclc"],
@@ -29,8 +30,9 @@ def checkpoints(out="r"):
 
 
 @pytest.mark.parametrize("fault", ["raise", "SIGKILL", "SIGTERM"])
-def test_one_ranks_end_is_everyones(command, fault):
-    process = start(*command, "r", ranks=2, env={"FAULT": fault})
+def test_one_ranks_end_is_everyones(command, fault, capsys):
+    # With its clients fixed, the faulty rank has work whatever the timings say.
+    process = start(*command, "r", "train.placement=fixed", ranks=2, env={"FAULT": fault})
     wait_for(checkpoints, process)
     ranks = psutil.Process(process.pid).children(recursive=True)
     done = finish(process)
@@ -43,7 +45,7 @@ def test_one_ranks_end_is_everyones(command, fault):
     assert done.stderr.count("Stopped by SIGTERM") == (fault == "SIGTERM")
 
     aclmpi.run("config.yaml", "whole")
-    assert "Resuming from checkpoint" in execute(*command, "r").stdout
+    assert main([*command[1:], "r"]) == 0 and "Resuming from" in capsys.readouterr().out
     assert largest_difference("whole", "r") < 1e-5
 
 

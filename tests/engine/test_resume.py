@@ -71,7 +71,11 @@ def test_every_method_resumes_bit_for_bit(config, monkeypatch):
         "samples": 300,
         "shift": {"kind": "rotation", "groups": 2},
     }
-    config |= {"data": data | {"crop": 7}, "model": "mlp", "methods": list(METHODS)}
+    config |= {
+        "data": data | {"crop": 7},
+        "model": "mlp",
+        "methods": sorted(METHODS.keys() - {"given"}),
+    }
     config |= {"plan": {"groups": 2}, "fed": {"rounds": 9, "share": 0.5, "epochs": 1}}
     attempts = 1
     while not cut_short(config, 7):

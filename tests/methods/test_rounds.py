@@ -40,7 +40,7 @@ def run(config, method, out="r", alignment=None, **fed):
 
 
 def method_of(setup, name):
-    config, data, architectures, everyone = setup
+    config, data, architectures, everyone = setup[:4]
     groups, sizes = np.arange(6), data.federation.sizes
     job = Job(name, groups, by_size(groups, sizes), 2, 0.1)
     return METHODS[name].rounds(

@@ -98,6 +98,8 @@ def _fill(grid: list[list[Any]], merged: list[tuple[Cell, Cell]], request: Reque
     inside = [(a, b) for a, b in merged if a[0] < len(grid) and a[1] < len(grid[0])]
     for (top, left), (bottom, _) in inside:
         for row in grid[top + 1 : bottom + 1]:
+            if row[left] not in ("", grid[top][left]):  # pandas writes .ods ranges too long
+                break
             row[left] = grid[top][left] if count_filled(row) else ""
     head = list(itertools.islice(((n, r) for n, r in enumerate(grid) if any(r)), HEADER_WITHIN))
     header = head[sheets.header_place(head, request)][0] if head and request.header else -1
