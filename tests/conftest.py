@@ -1,11 +1,14 @@
 import os
 
 import pytest
+from matplotlib.figure import Figure
 from support import ENVIRONMENT, SHARED, write_clients
 
 # Open MPI would otherwise start a daemon for this process, which tests run in as a world of 1.
 os.environ.setdefault("OMPI_MCA_ess_singleton_isolated", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+_savefig = Figure.savefig
 
 
 @pytest.fixture(autouse=True)
@@ -13,6 +16,17 @@ def scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ACLMPI_DATA", str(tmp_path / "data-home"))
     monkeypatch.setitem(ENVIRONMENT, "ACLMPI_DATA", str(tmp_path / "data-home"))
+
+
+@pytest.fixture(autouse=True)
+def blank_figures(request, monkeypatch):
+    """Rendering them would be most of a small run's time. A few files do, for every task."""
+    if request.path.stem not in ("test_report", "test_study", "test_stored_formats"):
+        monkeypatch.setattr(Figure, "savefig", _blank)
+
+
+def _blank(figure, file, **options):
+    return None if options.get("format") == "svg" else _savefig(figure, file, **options)
 
 
 @pytest.fixture

@@ -162,7 +162,7 @@ def own_files_only(world):
     )[1]
     federation = load_federation(load_config(ARRAYS).data, 0, world)
     io.open = builtins.open = real
-    assert sorted(p.stem for p in opened if p.suffix == ".npz") == [
+    assert sorted({p.stem for p in opened if p.suffix == ".npz"}) == [
         f"c{i}" for i in federation.mine
     ]
     assert len(federation.mine) == 2

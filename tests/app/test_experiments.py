@@ -54,9 +54,8 @@ def unpacked(tmp_path_factory):
 
 
 @pytest.fixture
-def shipped(unpacked, monkeypatch):
+def shipped(unpacked):
     """From a config's name to its path and overrides, once its data is at hand."""
-    monkeypatch.setattr("aclmpi.reports.pages.write_report", lambda runs, path: None)
 
     def find(name, *overrides):
         path, keys = ROOT / f"configs/{name}.yaml", [*SMALLER.get(name, []), *overrides]
@@ -83,6 +82,12 @@ def results(path, *keys):
     return aclmpi.run(load_config(path, keys).model_dump(mode="json", exclude_unset=True), "r")
 
 
+def loaded(path, *keys):
+    """With few test examples, which planning does not need."""
+    natural = load_config(path).data.source in ("femnist", "sent140")
+    return set_up(path, *keys, *["data.test_samples=2"] * (not natural))
+
+
 def plans(setup):
     return make_plans(setup.statistics(lambda _: None))
 
@@ -95,14 +100,14 @@ def test_every_config_is_here():
 
 @pytest.mark.parametrize("name", PLANTED)
 def test_the_planted_groups_are_found(shipped, name):
-    with set_up(*shipped(name, f"methods={PLANTED[name]},true-groups")) as setup:
+    with loaded(*shipped(name, f"methods={PLANTED[name]},true-groups")) as setup:
         found, truth = plans(setup).values()
     assert truth.groups.max() >= 2 and found.groups.tolist() == truth.groups.tolist()
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_the_papers_set_up_where_auto_needs_no_groups(shipped, name):
-    with set_up(*shipped(name, "methods=aclmm,auto")) as setup:
+    with loaded(*shipped(name, "methods=aclmm,auto")) as setup:
         aclmm, auto = plans(setup).values()
         parameters = parameter_count(setup.architectures.templates[0])
     assert (len(aclmm.groups), aclmm.groups.max() + 1, parameters) == PUBLISHED[name]
@@ -111,14 +116,14 @@ def test_the_papers_set_up_where_auto_needs_no_groups(shipped, name):
 
 @pytest.mark.parametrize("name", ROWS)
 def test_a_published_row_has_its_clients_and_their_classes(shipped, name):
-    with set_up(*shipped(name, "methods=fedavg")) as setup:
+    with loaded(*shipped(name, "methods=fedavg")) as setup:
         counts = setup.data.federation.label_counts
     assert (len(counts), np.count_nonzero(counts, 1).max()) == ROWS[name]
     assert "140" in name or np.ptp(counts.sum(1)) == 0
 
 
 def test_fedcollabs_own_solution_pools_the_tiny_clients(shipped):
-    with set_up(*shipped("fedcollab-label", "methods=auto")) as setup:
+    with loaded(*shipped("fedcollab-label", "methods=auto")) as setup:
         assert plans(setup)["auto"].groups.tolist() == [0] * 5 + [1] * 5 + [2] * 10
 
 

@@ -70,8 +70,6 @@ def runs_when_shrunk(config, out):
 @pytest.fixture(autouse=True)
 def quick(data_home, monkeypatch, scratch_directory):
     monkeypatch.setenv("ACLMPI_DATA", str(data_home))
-    # Drawing the report would take most of the time, and test_report.py covers it.
-    monkeypatch.setattr("aclmpi.reports.pages.write_report", lambda runs, path: None)
 
 
 @pytest.mark.parametrize("path", KINDS.values(), ids=lambda path: path.stem)

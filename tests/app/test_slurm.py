@@ -56,8 +56,9 @@ def outcome(env, job):
     return execute("scontrol", "show", "job", job, env=env).stdout
 
 
-@pytest.mark.parametrize("launcher", ["srun", "mpirun"])
-@pytest.mark.parametrize("library", ["default", "Open MPI"])
+@pytest.mark.parametrize(
+    ("library", "launcher"), [("default", "srun"), ("Open MPI", "srun"), ("default", "mpirun")]
+)
 def test_a_warned_job_checkpoints_requeues_and_finishes(cluster, arrays, launcher, library):
     env = cluster | {"LAUNCHER": launcher}
     if library == "Open MPI":

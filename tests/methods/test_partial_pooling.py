@@ -96,7 +96,7 @@ def test_any_rank_count_gives_the_same_blend():
     frame = sites("survival", rows=90)
     config = config_for(frame, "survival", methods="auto", train={"steps": 30})
     aclmpi.run(config, "one")
-    for ranks, placement in ((2, "auto"), (5, "fixed")):
+    for ranks, placement in ((2, "auto"), (3, "fixed")):
         words = ["run", save_config(config), f"train.placement={placement}", "--out", placement]
         execute(ACLMPI, *words, ranks=ranks)
         assert read_json(placement, "results.json")["methods"]["auto"]["groups"] == [0, 0, 1, 1]

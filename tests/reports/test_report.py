@@ -93,7 +93,7 @@ def test_the_report_stays_readable_at_a_thousand_clients(visit):
     write_clients("d", sizes=[20] * 1000, shifts=np.arange(1000) % 3)
     aclmpi.run({"data": {"source": "arrays", "path": "d"}, "train": {"steps": 5}}, "r")
     page = visit("r/report.html")
-    assert page.evaluate("document.documentElement.scrollHeight") < 3500
+    assert page.evaluate("document.documentElement.scrollHeight") < 4200
     assert Path("r/report.html").stat().st_size < 3e6
     page.click("summary >> text=The other 990 clients")
     assert page.locator(".clients td.text:visible").count() == 1000

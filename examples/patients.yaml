@@ -1,0 +1,4 @@
+data:
+  path: patients.csv
+  label: progression
+  client: band
