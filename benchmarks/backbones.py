@@ -1,6 +1,6 @@
 """Frozen features: what they score, and what they cost.
 
-    python benchmarks/backbones.py accuracy
+    python benchmarks/backbones.py accuracy [--seeds 3]
     python benchmarks/backbones.py text SENT140_FOLDER
     python benchmarks/backbones.py speed [--images 1000] [--turns 3]
 
@@ -24,11 +24,14 @@ from aclmpi.data.catalogue import data_home
 SENTENCES = "hf:sentence-transformers/all-MiniLM-L6-v2"
 
 
-def compare(configs: dict[str, tuple]) -> None:
-    methods = ("local", "centralized", "auto")
+def compare(configs: dict[str, tuple], seeds: int) -> None:
+    methods = ("centralized", "auto")
 
     def row(name: str) -> list[str]:
-        found = [run(*configs[name], f"seed={seed}")["methods"] for seed in range(3)]
+        found = [
+            run(*configs[name], f"seed={seed}", "methods=centralized,auto")["methods"]
+            for seed in range(seeds)
+        ]
         return [name, *(mean_and_spread([f[m]["accuracy"] for f in found]) for m in methods)]
 
     table(["Inputs", *methods], map(row, configs))
@@ -77,13 +80,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("what", choices=["accuracy", "text", "speed"])
     parser.add_argument("folder", type=Path, nargs="?")
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--images", type=int, default=1000)
     parser.add_argument("--turns", type=int, default=3)
     args = parser.parse_args()
     if args.what == "speed":
         speed(args.images, args.turns)
     elif args.what == "accuracy":
-        compare({"ResNet-18 features": ("cifar10-backbone",)})
+        compare({"ResNet-18 features": ("cifar10-backbone",)}, args.seeds)
     else:
-        tweets = {"data": {"source": "sent140", "path": os.fspath(args.folder), "clients": 200}}
-        compare({"Bag of words": (tweets,), "Sentences": (tweets, f"model.backbone={SENTENCES}")})
+        tweets = {"data": {"source": "sent140", "path": os.fspath(args.folder), "clients": 906}}
+        sentences = tweets, f"model.backbone={SENTENCES}"
+        compare({"Bag of words": (tweets,), "Sentences": sentences}, args.seeds)

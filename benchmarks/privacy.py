@@ -78,7 +78,10 @@ def accuracy(folder: Path, runs: int, plot: Path | None) -> None:
         plain = statistics.mean(schemas["declared"](None, seed) for seed in range(min(runs, 3)))
         axes.axhline(plain, color="grey", linestyle=":", label="no privacy")
         for schema, trial in schemas.items():
-            found = np.array([[trial(e, seed) for seed in range(runs)] for e in EPSILONS])
+            count = (
+                min(runs, 3) if "CIFAR" in title else runs
+            )  # of one split, so they differ little
+            found = np.array([[trial(e, seed) for seed in range(count)] for e in EPSILONS])
             means, spreads = found.mean(1), found.std(1, ddof=1)
             axes.errorbar(EPSILONS, means, spreads, marker="o", capsize=3, label=schema)
             digits = 4 if plain < 0.1 else 3

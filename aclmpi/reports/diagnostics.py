@@ -87,14 +87,14 @@ def _residuals(task: regression.Regression, name: str, records: np.ndarray) -> D
     predicted = shown[:, regression.PREDICTION] * std + task.target.mean
     errors = (shown[:, regression.TARGET] - shown[:, regression.PREDICTION]) * std
     inside = np.abs(errors) <= shown[:, regression.MARGIN] * std
-    figure, axes = canvas(5.5, 3.0)
+    figure, axes = canvas(4.6, 3.0)
     for chosen, label in ((inside, "within its 90% interval"), (~inside, "outside")):
         axes.scatter(predicted[chosen], errors[chosen], 7, label=label, alpha=0.5, linewidths=0)
     axes.axhline(0, color="black", linewidth=0.6)
     _finished(axes, "prediction", "observed − predicted")
     part = f", for {len(shown):,} of the test examples" * (len(shown) < len(records))
     yield "Residuals", f"Residuals of {name}{part}.", svg(figure)
-    figure, axes = canvas(3.6, 3.0)
+    figure, axes = canvas(4.6, 3.0)
     axes.hist(errors, 40, color=colour(0))
     axes.set(xlabel="observed − predicted", ylabel="examples")
     yield "Histogram of residuals", "Their distribution.", svg(figure)
