@@ -30,7 +30,6 @@ RUNS = {
     "fedprox": ["methods=fedprox"],
     "fedrep": ["methods=fedrep"],
     "hetero": [*MIXED, "fed.alignment.every=8"],
-    "others": ["methods=local,auto", "train.evaluations=1", "train.steps=400"],
 }
 
 

@@ -27,6 +27,8 @@ from aclmpi.planning.weights import closed_form
 # The chance that any client is sent off alone when none would gain by it.
 FALSE_ALARMS = 0.05
 MIN_EVIDENCE = 10
+# A client with fewer examples is grouped by the very labels that would then score its group.
+MIN_GROUPED = 4
 MAX_MIXED_ENTRIES = 2**18
 
 
@@ -95,7 +97,10 @@ def _by_trials(statistics: ClientStatistics) -> Plan:
         _scored(statistics, np.arange(clients)),
     )
     divergences = {name: statistics.divergence(name) for name in ("conditional", "joint")}
-    candidates = [together, *_grouped(statistics, divergences), alone]
+    grouped = (
+        _grouped(statistics, divergences) if np.median(statistics.sizes) >= MIN_GROUPED else []
+    )
+    candidates = [together, *grouped, alone]
     chosen, leavers = _without_losers(statistics, _simplest_good(statistics, candidates), alone)
 
     divergence = chosen.divergence or "conditional"

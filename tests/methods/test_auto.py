@@ -134,6 +134,11 @@ def test_one_client_or_only_tiny_ones_share_a_model(sizes):
     )
 
 
+def test_clients_of_one_or_two_examples_are_not_grouped_by_their_own_labels():
+    write_clients("d", sizes=[1, 2] * 60, shifts=[0] * 120, classes=2, noise=2)
+    assert not planned().groups.any()
+
+
 def test_the_choice_reads_no_test_example():
     write_clients("d")
     before = planned()
