@@ -125,7 +125,7 @@ def opacus_step(name: str, batch: int) -> float:
         torch.nn.functional.cross_entropy(model(x), y).backward()
         optimiser.step()
 
-    return race({"": step}, 1, 3)[""]
+    return race({"": step}, 1, 1)[""]
 
 
 def step_row(name: str, batch: int, steps: int) -> list[object]:
@@ -158,6 +158,6 @@ if __name__ == "__main__":
     elif args.what == "groups":
         groups(args.runs)
     else:
-        cases = [("mlp", 256, 200), ("mlp", 1024, 100), ("mlp", 4096, 40), ("small-cnn", 256, 8)]
+        cases = [("mlp", 256, 100), ("mlp", 1024, 50), ("mlp", 8192, 20), ("small-cnn", 256, 6)]
         headers = ["Model", "Batch", "Plain, ms", "Private", "Opacus", "Over plain", "Over Opacus"]
         table(headers, (step_row(*case) for case in cases))

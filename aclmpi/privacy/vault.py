@@ -145,4 +145,4 @@ class Vault:
         rows = np.arange(sizes.sum()) + np.repeat(self._ends[clients] - np.cumsum(sizes), sizes)
         for block in torch.from_numpy(rows).split(length) if len(rows) else ():
             whose, there = self.__clients[block].to(self.device), block.to(self.device)
-            yield self.__x[there], self.__y[there], whose, self.__shares[there]
+            yield self.__x.index_select(0, there), self.__y[there], whose, self.__shares[there]
