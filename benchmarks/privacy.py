@@ -91,6 +91,7 @@ def accuracy(folder: Path, runs: int, plot: Path | None) -> None:
             rows.append([title, schema, *cells, f"{plain:.{digits}f}"])
         axes.set(title=title, xlabel="ε", xscale="log")
         axes.set_xticks(EPSILONS, map(str, EPSILONS))
+        axes.minorticks_off()
         axes.legend(frameon=False)
     table(["Data", "Schema", *(f"ε = {e}" for e in EPSILONS), "No privacy"], rows)
     if plot:
