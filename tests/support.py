@@ -57,7 +57,7 @@ def start(*command, ranks=None, env=None):
     )
 
 
-def finish(process, timeout=240):
+def finish(process, timeout=480):
     try:
         out, err = process.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:

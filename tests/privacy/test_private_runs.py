@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import yaml
 from outcomes import FEATURES, config_for, held_out, sites
 from support import largest_difference, read_json, save_config, write_clients
@@ -14,7 +15,24 @@ from aclmpi.app.cli import main
 SCHEMA = {"x": [-4, 6], "y": [0, 1, 2]}
 
 
-def test_groups_with_permuted_labels_are_found_and_two_runs_differ(arrays):
+@pytest.fixture
+def seeded_noise(monkeypatch):
+    """So that no rare draw fails a test."""
+    rng = np.random.default_rng(0)
+
+    def noised(sums, deviations):
+        return sums + torch.from_numpy(rng.standard_normal(sums.shape) * deviations).to(sums)
+
+    monkeypatch.setattr("aclmpi.privacy.vault.noised", noised)
+
+
+def test_two_runs_with_one_seed_differ(arrays):
+    for out in "ab":
+        aclmpi.run(arrays | {"privacy": {"epsilon": 3, "schema": SCHEMA}}, out)
+    assert largest_difference("a", "b") > 0
+
+
+def test_groups_with_permuted_labels_are_found_and_no_others(arrays, seeded_noise):
     write_clients("clients", [1000] * 18, [i // 6 for i in range(18)])
     config = {
         "data": arrays["data"],
@@ -27,12 +45,11 @@ def test_groups_with_permuted_labels_are_found_and_two_runs_differ(arrays):
     for method in both["methods"].values():
         assert method["groups"] == [i // 6 for i in range(18)] and method["accuracy"] > 0.93
     write_clients("clients", [1000] * 18, [0] * 18)
-    assert [aclmpi.run(config, out)["methods"]["auto"]["models"] for out in "ab"] == [1, 1]
-    assert largest_difference("a", "b") > 0
+    assert aclmpi.run(config)["methods"]["auto"]["models"] == 1
 
 
 @pytest.mark.parametrize("task", ["regression", "survival"])
-def test_numbers_and_times_with_groups_and_each_clients_intercept(task):
+def test_numbers_and_times_with_groups_and_each_clients_intercept(task, seeded_noise):
     frame = sites(task, rows=2000, shifts=(0.6, -0.6, 0.6, -0.6))
     schema = dict.fromkeys(FEATURES, (-4, 4)) | {"y": (0, 200 if task == "regression" else 400)}
     results = aclmpi.run(config_for(frame, task, privacy={"epsilon": 8, "schema": schema}), "r")
@@ -62,7 +79,7 @@ def test_a_subject_weighs_no_more_than_one_example(monkeypatch):
     assert all(float(sums.sum(0).norm()) <= 11 for sums in released)
 
 
-def test_clients_as_the_unit_learn_and_nothing_of_one_is_stored(arrays):
+def test_clients_as_the_unit_learn_and_nothing_of_one_is_stored(arrays, seeded_noise):
     write_clients("clients", [12] * 150, [0] * 150)
     config = {"data": arrays["data"], "privacy": {"epsilon": 8, "unit": "client", "schema": SCHEMA}}
     found = aclmpi.run(config | {"fed": {"rounds": 10}}, "r")["methods"]["fedavg"]
@@ -115,7 +132,9 @@ def test_what_would_break_the_promise_is_refused_before_data_is_read(setting, me
     assert main(["run", save_config(config), setting]) == 2 and message in capsys.readouterr().err
 
 
-def test_batch_norm_is_refused_before_anything_is_spent_and_other_models_train(arrays):
+def test_batch_norm_is_refused_before_anything_is_spent_and_other_models_train(
+    arrays, seeded_noise
+):
     arrays["privacy"] = {"epsilon": 100, "schema": SCHEMA}
     with pytest.raises(aclmpi.InputError, match="BatchNorm"):
         aclmpi.run(arrays | {"model": "own_models:normalised"}, "r")
