@@ -36,8 +36,7 @@ class Outcomes:
     ) -> None:
         self.setup, self.folder, self.say, self.advance = setup, folder, console.say, advance
         self.tests, self.task = tests, setup.data.task
-        privacy = setup.config.privacy
-        self.anonymous = bool(privacy and privacy.unit == "client")
+        self.anonymous = setup.config.anonymous
         self.methods: dict[str, dict[str, Any]] = {}
         self.scored: dict[str, Scored] = {}
         self._log = cache(lambda name: Log(folder.path / "tensorboard" / name))

@@ -22,8 +22,7 @@ def suited(config: Config, shape: tuple[int, ...], label_counts: np.ndarray, tas
     name, classes = config.model.name, task == "classification"
     if name == "auto":
         name = "mlp" if len(shape) == 1 or min(shape[1:]) < 20 else "small-cnn"
-    if config.train.label_prior and not classes:
-        raise InputError(f"train.label_prior is for classes, and the task is {task}. Remove it.")
+    _check_label_prior(config, task)
     # Naming a network or a setting of SGD asks for that network, trained by SGD.
     untuned = not (
         {"model", "models"} & config.model_fields_set
@@ -55,8 +54,7 @@ def suited_to_noise(config: Config, steps: int, clients: int, task: str) -> Conf
     model, linear = config.model, config.model.name == "auto"
     if linear:
         model = _filled(model.model_copy(update={"name": "mlp"}), {"hidden": []})
-    if config.train.label_prior and task != "classification":
-        raise InputError(f"train.label_prior is for classes, and the task is {task}. Remove it.")
+    _check_label_prior(config, task)
     train = {"steps": steps, "lr": 1e-4 if model.pretrained else 0.01, "checkpoint_seconds": 0.0}
     plan = {"pooling": "groups"} | (
         {} if task == "classification" else {"divergence": "conditional"}
@@ -70,6 +68,11 @@ def suited_to_noise(config: Config, steps: int, clients: int, task: str) -> Conf
             "fed": _filled(config.fed, fed),
         }
     )
+
+
+def _check_label_prior(config: Config, task: str) -> None:
+    if config.train.label_prior and task != "classification":
+        raise InputError(f"train.label_prior is for classes, and the task is {task}. Remove it.")
 
 
 def _filled(section: S, values: dict[str, Any]) -> S:

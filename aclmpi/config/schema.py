@@ -291,5 +291,10 @@ class Config(Section):
             raise ValueError("model.backbone needs images or text; name a column in data.text")
         return self
 
+    @property
+    def anonymous(self) -> bool:
+        """Whether a run keeps no score of a single client or example."""
+        return bool(self.privacy and self.privacy.unit == "client")
+
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)

@@ -51,7 +51,9 @@ def single(run: StoredRun) -> dict[str, Any]:
         gains = {name: scores.gains(name, "local") for name in others}
         gains = {name: found for name, found in gains.items() if np.isfinite(found.mean)}
         compared = [name for name in run.methods if name in ("local", "centralized", method)]
-        drawn = {name: scores.records(name) for name in [method, *compared] if not run.anonymous}
+        drawn = {
+            name: scores.records(name) for name in [method, *compared] if not run.config.anonymous
+        }
         many = method in gains and len(groups) > MAX_ROWS_OPEN
         page |= {
             "lead": scores.lead,

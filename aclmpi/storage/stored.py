@@ -59,11 +59,6 @@ class StoredRun(RunFolder):
     def label_counts(self) -> np.ndarray:
         return np.array(self.record["label_counts"])
 
-    @property
-    def anonymous(self) -> bool:
-        """Whether it keeps no score of a single client or example."""
-        return bool(self.config.privacy and self.config.privacy.unit == "client")
-
     def groups(self, method: str) -> np.ndarray:
         """Each client's. A group with several architectures has a model for each."""
         return np.array(self.plans[method].get("partners", self.methods[method]["groups"]))

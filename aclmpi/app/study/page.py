@@ -10,7 +10,7 @@ import numpy as np
 
 from aclmpi.app.study.definition import Claim, Experiment, Study
 from aclmpi.app.study.findings import Row, judge, paired_seeds, rows_of
-from aclmpi.methods.registry import METHODS, method_of
+from aclmpi.methods.registry import METHODS
 from aclmpi.reports import figures
 from aclmpi.reports.partners import partners
 from aclmpi.storage.files import locked, write_bytes, writing
@@ -18,9 +18,7 @@ from aclmpi.storage.spreadsheet import write_csv
 from aclmpi.storage.stored import StoredRun
 
 # Whose groups are drawn: the first of these that an experiment has, so the papers' before ours.
-DRAWN = sorted(
-    (n for n in METHODS if method_of(n).recommends), key=lambda n: method_of(n).preference
-)
+DRAWN = sorted((n for n in METHODS if METHODS[n].recommends), key=lambda n: METHODS[n].preference)
 CSV_HEADER = ("experiment", "method", "seed", "models", "accuracy", "folder", "metric", "value")
 
 
