@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from aclmpi.api import join, load_model, predict, run
 from aclmpi.errors import InputError, RunError
-from aclmpi.planning.weights import optimal_weights
+from aclmpi.planning.grouping.weights import optimal_weights
 from aclmpi.tasks.predictions import Predictions
 from aclmpi.version import VERSION as __version__
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aclmpi.app.console import Console
-from aclmpi.app.objects import as_file, is_frame
+from aclmpi.app.running.objects import as_file, is_frame
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
 from aclmpi.tasks.predictions import Predictions
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import pandas
     import torch
 
-    from aclmpi.app.serving import Models
+    from aclmpi.app.serving.models import Models
 
 PathLike = str | os.PathLike[str]
 
@@ -29,7 +29,7 @@ def run(
     A mapping may have a DataFrame as `data.path`, and an object wherever a key names code.
     Under mpirun every rank must call it, and each gets the results or the same InputError.
     """
-    from aclmpi.app.in_python import run_here
+    from aclmpi.app.running.in_python import run_here
 
     return run_here(config, Path(out) if out else None, resume, World(), Console(False), True)
 
@@ -47,7 +47,7 @@ def predict(
 
     `trust_code` is True for `--trust-code` and False for `--no-code`, here and below.
     """
-    from aclmpi.app import predict as prediction
+    from aclmpi.app.serving import predict as prediction
 
     models = _models(run, trust_code, data)
     with as_file(data) as path:
@@ -67,7 +67,7 @@ def join(
     trust_code: bool | None = None,
 ) -> dict[str, Any]:
     """As `aclmpi join`. The result's "models" has the client's model under each method."""
-    from aclmpi.app import join as joining
+    from aclmpi.app.serving import join as joining
 
     with as_file(data) as path:
         return joining.join(_models(run, trust_code, data), path, str(client))
@@ -78,13 +78,13 @@ def load_model(
 ) -> "torch.nn.Module":
     """The client's model in evaluation mode. It takes standardised inputs, and gives logits with
     its prior, or one column with the predicted number or the risk."""
-    from aclmpi.app import predict as prediction
+    from aclmpi.app.serving import predict as prediction
 
     return prediction.client_model(_models(run, trust_code), client, method)
 
 
 def _models(run: PathLike, trust: bool | None, data: object = None) -> "Models":
-    from aclmpi.app.serving import Models
+    from aclmpi.app.serving.models import Models
     from aclmpi.storage.stored import StoredRun
 
     models = Models(StoredRun(run), trust)

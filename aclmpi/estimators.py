@@ -20,12 +20,12 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
-from aclmpi.app import predict as prediction
 from aclmpi.app.console import Console
-from aclmpi.app.in_python import run_here, run_on_ranks
-from aclmpi.app.objects import as_file, plain
-from aclmpi.app.serving import Models
-from aclmpi.app.summary import ensure_report
+from aclmpi.app.running.in_python import run_here, run_on_ranks
+from aclmpi.app.running.objects import as_file, plain
+from aclmpi.app.running.summary import ensure_report
+from aclmpi.app.serving import predict as prediction
+from aclmpi.app.serving.models import Models
 from aclmpi.config.loading import normalised
 from aclmpi.data.names import column_key, one_yes_and_no, value_key
 from aclmpi.data.table.cells import MISSING

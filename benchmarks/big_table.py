@@ -14,7 +14,7 @@ import pandas as pd
 from harness import measured, table
 
 from aclmpi.config import load_config
-from aclmpi.data import load_federation
+from aclmpi.data.loading import load_federation
 from aclmpi.distributed.world import World
 
 

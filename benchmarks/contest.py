@@ -11,7 +11,7 @@ from harness import ENVIRONMENT
 from safetensors.torch import save_file
 
 from aclmpi.app.console import Console
-from aclmpi.app.preparation import prepared
+from aclmpi.app.running.preparation import prepare_run
 from aclmpi.config import Config
 from aclmpi.distributed.devices import usable_cores
 from aclmpi.distributed.world import World
@@ -30,7 +30,7 @@ VARIABLES = {
 
 def write_task(folder: Path, config: Config, **settings: object) -> None:
     """What peers/task.py reads. The clients must be of one size."""
-    with prepared(config, World(), Console(False)) as setup:
+    with prepare_run(config, World(), Console(False)) as setup:
         data = setup.data
         for prefix, part in (("", data.train), ("test_", data.test)):
             x, shape = data.prepare(part.x).contiguous(), (config.data.clients, -1)
@@ -38,7 +38,7 @@ def write_task(folder: Path, config: Config, **settings: object) -> None:
             np.save(folder / f"{prefix}y.npy", part.y.view(shape))
         np.save(folder / "priors.npy", data.task.offsets(data.federation.label_counts))
         save_file(state_of(setup.architectures.templates[0]), folder / "first.safetensors")
-    settings |= {"cores": CORES, "config": config.plain()}
+    settings |= {"cores": CORES, "config": config.as_dict()}
     (folder / "settings.json").write_text(json.dumps(settings))
 
 

@@ -16,7 +16,7 @@ from harness import CONFIGS, run_in, table
 
 import aclmpi
 from aclmpi.app.console import Console
-from aclmpi.app.preparation import prepared
+from aclmpi.app.running.preparation import prepare_run
 from aclmpi.config import load_config
 from aclmpi.distributed.world import World
 from aclmpi.methods.cka import cka
@@ -46,7 +46,7 @@ def rows(folder: Path, names: list[str], keys: list[str]) -> list[list[str]]:
 def looked_into(run: Path) -> list[str]:
     """Means over the clients. Gradients are of the global model after one epoch on the client."""
     config = load_config(CONFIGS / "fedhenn-cifar10.yaml", [*COMMON, "methods=fedhenn"])
-    with prepared(config, World(), Console(False)) as setup:
+    with prepare_run(config, World(), Console(False)) as setup:
         data, found = setup.data, []
         counts, generator = data.federation.label_counts, torch.Generator().manual_seed(0)
         x = data.inputs(data.train, torch.randperm(counts.sum(), generator=generator)[:1000])

@@ -11,12 +11,12 @@ import psutil
 from harness import CONFIGS, race, table
 
 from aclmpi.app.console import Console
-from aclmpi.app.preparation import Request, Setup, prepared
+from aclmpi.app.running.preparation import Request, Setup, prepare_run
 from aclmpi.config import load_config
 from aclmpi.distributed.world import World
 from aclmpi.engine.jobs import Job
-from aclmpi.engine.rounds import RoundMethod
-from aclmpi.engine.sampling import Hosting
+from aclmpi.engine.rounds.sampling import Hosting
+from aclmpi.engine.rounds.work import RoundMethod
 from aclmpi.methods.registry import METHODS
 from aclmpi.planning.plan import by_size
 
@@ -51,9 +51,11 @@ def memory(setup: Setup) -> list[str]:
 if __name__ == "__main__":
     path = CONFIGS / "fedhenn-cifar10.yaml"
     small = ["data.clients=500", "data.samples=2000", "fed.epochs=1", "fed.alignment.size=100"]
-    with prepared(load_config(path, small), World(), Console(False), Request(threads=1)) as setup:
+    with prepare_run(
+        load_config(path, small), World(), Console(False), Request(threads=1)
+    ) as setup:
         table(["500 personal models, MiB", "Growth of the process, MiB"], [memory(setup)])
-    with prepared(load_config(path), World(), Console(False), Request(threads=1)) as setup:
+    with prepare_run(load_config(path), World(), Console(False), Request(threads=1)) as setup:
         times = race(
             {name: rounds(setup, name) for name in ("fedavg", "fedhenn", "fedhenn-hetero")}, 1, 1
         )

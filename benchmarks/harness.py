@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from aclmpi.app import run as flow
 from aclmpi.app.console import Console
+from aclmpi.app.running import run as flow
 from aclmpi.config import load_config
 from aclmpi.distributed.launch import launcher
 from aclmpi.distributed.signals import StopRequests

@@ -14,8 +14,8 @@ import numpy as np
 from harness import measured, table
 
 from aclmpi import optimal_weights
-from aclmpi.planning.aclmm import by_rows, by_sdp
-from aclmpi.planning.divergences import label_js
+from aclmpi.planning.grouping.aclmm import by_rows, by_sdp
+from aclmpi.planning.statistics.divergences import label_js
 
 
 def instance(clients: int, capacity: float, seed: int) -> tuple[np.ndarray, np.ndarray]:

@@ -15,12 +15,12 @@ import numpy as np
 from harness import CONFIGS, command, table, training_seconds
 
 from aclmpi.app.console import Console
-from aclmpi.app.preparation import Request, prepared
-from aclmpi.app.projection import MEASURING_SECONDS, measure_disk, project
+from aclmpi.app.estimating.projection import MEASURING_SECONDS, measure_disk, project
+from aclmpi.app.running.preparation import Request, prepare_run
 from aclmpi.config import load_config
 from aclmpi.distributed.world import World
-from aclmpi.engine.forecast import Forecast
-from aclmpi.engine.measuring import measure
+from aclmpi.engine.scheduling.forecast import Forecast
+from aclmpi.engine.scheduling.measuring import measure
 from aclmpi.methods.jobs import make_plans
 
 CONFIG = CONFIGS / "cifar10-planted.yaml"
@@ -42,7 +42,7 @@ OPEN_MPI = {
 def projected(counts: list[int], *overrides: str) -> dict[int, Forecast]:
     config = load_config(CONFIG, overrides)
     with (
-        prepared(config, World(), Console(False), Request(threads=1)) as setup,
+        prepare_run(config, World(), Console(False), Request(threads=1)) as setup,
         tempfile.TemporaryDirectory() as scratch,
     ):
         workload = setup.workload(make_plans(setup.statistics(lambda _: None)))

@@ -18,13 +18,13 @@ from harness import race, table
 from torch import nn
 
 from aclmpi.app.console import Console
-from aclmpi.app.preparation import Request, Setup, prepared
+from aclmpi.app.running.preparation import Request, Setup, prepare_run
 from aclmpi.config import load_config
 from aclmpi.distributed.devices import has_fast_bf16
 from aclmpi.distributed.world import World
 from aclmpi.engine.evaluation import score
 from aclmpi.engine.jobs import Job
-from aclmpi.engine.stepwise import GroupTrainer
+from aclmpi.engine.stepwise.work import GroupTrainer
 from aclmpi.planning.plan import by_size
 
 BATCH, LR = 60, 0.02
@@ -90,7 +90,7 @@ def main() -> None:
             data = {"source": "mnist", "clients": clients, "samples": 10_000}
             config = load_config({"data": data, "model": "mnist-cnn", "train": {"batch": BATCH}})
             return stack.enter_context(
-                prepared(config, World(), Console(False), Request(threads=args.threads))
+                prepare_run(config, World(), Console(False), Request(threads=args.threads))
             )
 
         few, many = setup_of(10), setup_of(1000)

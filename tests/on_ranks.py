@@ -21,15 +21,15 @@ from support import IN_ROUNDS, largest_difference, set_up, write_clients, write_
 
 import aclmpi
 from aclmpi.app.console import Console
-from aclmpi.app.preparation import prepared
+from aclmpi.app.running.preparation import prepare_run
 from aclmpi.config import load_config
-from aclmpi.data import load_federation
+from aclmpi.data.loading import load_federation
 from aclmpi.distributed.devices import claim_device, usable_cores
 from aclmpi.distributed.guard import guard
 from aclmpi.distributed.mailbox import mailbox
 from aclmpi.distributed.reducer import connect
 from aclmpi.distributed.shards import Sharded
-from aclmpi.distributed.teams import Team, formed
+from aclmpi.distributed.teams import Team, form_teams
 from aclmpi.distributed.world import World
 from aclmpi.engine.jobs import Job
 from aclmpi.engine.loop import Loop
@@ -61,7 +61,7 @@ def awkward_tensors(world):
                 reducer.start_sum(started)
                 reducer.finish()
                 assert torch.equal(blocking, pick(base) * 6) and torch.equal(started, blocking)
-        with formed([(0, 2)], Team.of(reducer)) as team:
+        with form_teams([(0, 2)], Team.of(reducer)) as team:
             found = torch.tensor([world.rank + 1.0])
             team.reducer.sum(found)
             assert found == [4, 2, 4][world.rank]
@@ -76,8 +76,8 @@ def gradients(world):
         json.loads(Path("cases.json").read_text())
     ):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("aclmpi.engine.stepwise.MIN_SHARDED", 1 if sharded else 10**9)
-            with prepared(load_config(ARRAYS, overrides), world, Console(False)) as setup:
+            patch.setattr("aclmpi.engine.stepwise.work.MIN_SHARDED", 1 if sharded else 10**9)
+            with prepare_run(load_config(ARRAYS, overrides), world, Console(False)) as setup:
                 trainer = trained(setup, 20, pinned=pinned)
         assert isinstance(trainer.layout, Sharded) == sharded
         whole = (2 + len(trainer.optimiser.state)) * trainer.stack.parameters.nbytes
@@ -150,7 +150,7 @@ def thousands_of_teams(world):
     everyone = Team.of(connect(world, torch.device("cpu")))
     for number in range(2100):
         ranks = [(0, 1), (0, 2), (1, 2)][number % 3]
-        with formed([ranks], everyone) as team:
+        with form_teams([ranks], everyone) as team:
             assert team.world.size == (2 if world.rank in ranks else 1)
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from aclmpi.engine.costs import Costs, Curve, ModelCosts, Network
+from aclmpi.engine.scheduling.costs import Costs, Curve, ModelCosts, Network
 
 FAST = Network(1e-6, 1e12)
 

@@ -7,9 +7,9 @@ import torch
 from scipy.sparse import csr_array
 from support import set_up
 
-from aclmpi.engine.batches import Batches, Member
 from aclmpi.engine.jobs import Job
-from aclmpi.engine.stepwise import GroupTrainer
+from aclmpi.engine.stepwise.batches import Batches, Member
+from aclmpi.engine.stepwise.work import GroupTrainer
 
 WEIGHTS = np.array(
     [

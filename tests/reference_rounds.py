@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 
-from aclmpi.engine.local import epoch_batches
-from aclmpi.engine.sampling import ClientSampler
+from aclmpi.engine.rounds.local import epoch_batches
+from aclmpi.engine.rounds.sampling import ClientSampler
 from aclmpi.seeding import stream
 
 

@@ -18,7 +18,7 @@ import yaml
 from safetensors.torch import load_file
 
 from aclmpi.app.console import Console
-from aclmpi.app.preparation import prepared
+from aclmpi.app.running.preparation import prepare_run
 from aclmpi.config import load_config
 from aclmpi.distributed.world import World
 from aclmpi.methods.registry import METHODS
@@ -95,7 +95,7 @@ def largest_difference(one, other):
 
 @contextmanager
 def set_up(config, *overrides):
-    with prepared(load_config(config, overrides), World(), Console(False)) as setup:
+    with prepare_run(load_config(config, overrides), World(), Console(False)) as setup:
         yield setup
 
 

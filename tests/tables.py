@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from aclmpi.config import load_config
-from aclmpi.data import load_federation
+from aclmpi.data.loading import load_federation
 from aclmpi.distributed.world import World
 
 HEADER = ["hospital", "age", "dose", "région", "smoker", "outcome"]

@@ -16,7 +16,7 @@ from aclmpi.distributed.launch import find_mpirun, launcher
 from aclmpi.distributed.reducer import connect
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
-from aclmpi.planning.solvers import MOSEK_FIX, mosek_problem, solve
+from aclmpi.planning.grouping.solvers import MOSEK_FIX, mosek_problem, solve
 from aclmpi.version import VERSION
 
 

@@ -17,7 +17,9 @@ PRIVATE_COHORT = 500
 S = TypeVar("S", bound=Section)
 
 
-def suited(config: Config, shape: tuple[int, ...], label_counts: np.ndarray, task: str) -> Config:
+def with_defaults(
+    config: Config, shape: tuple[int, ...], label_counts: np.ndarray, task: str
+) -> Config:
     """What the user set stays as it is."""
     name, classes = config.model.name, task == "classification"
     if name == "auto":
@@ -49,7 +51,7 @@ def suited(config: Config, shape: tuple[int, ...], label_counts: np.ndarray, tas
     )
 
 
-def suited_to_noise(config: Config, steps: int, clients: int, task: str) -> Config:
+def with_private_defaults(config: Config, steps: int, clients: int, task: str) -> Config:
     """Under privacy. Noise grows with the weights, so the model is linear unless one is named."""
     model, linear = config.model, config.model.name == "auto"
     if linear:

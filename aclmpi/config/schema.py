@@ -296,5 +296,5 @@ class Config(Section):
         """Whether a run keeps no score of a single client or example."""
         return bool(self.privacy and self.privacy.unit == "client")
 
-    def plain(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)

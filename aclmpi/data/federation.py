@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aclmpi.config import DataConfig
-from aclmpi.data.drift import sample_rows, usual_ranges
-from aclmpi.data.encoding import Encoding
-from aclmpi.data.folds import FOLDS, dealt_to_folds
-from aclmpi.data.holdings import (
+from aclmpi.data.clients import (
     VALIDATION_SHARE,
     Client,
-    Holdings,
+    LoadedClients,
     Tested,
     held_out,
     validation_bound,
 )
+from aclmpi.data.features.drift import sample_rows, usual_ranges
+from aclmpi.data.features.encoding import Encoding
+from aclmpi.data.partitioning.folds import FOLDS, dealt_to_folds
 from aclmpi.data.targets import fitted_target, target_of
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
@@ -57,8 +57,8 @@ class Federation:
     mine: np.ndarray  # the clients that this rank holds; a place in this list is a "slot"
     train: Examples
     test: Examples
-    lots: list[np.ndarray | None]  # of the clients that this rank loaded
-    test_lots: list[np.ndarray | None]
+    split_keys: list[np.ndarray | None]  # of the clients that this rank loaded
+    test_split_keys: list[np.ndarray | None]
     label_counts: np.ndarray  # (clients, classes or strata), of training examples
     fold_counts: np.ndarray  # (clients, FOLDS + 1)
     sizes: np.ndarray
@@ -104,7 +104,7 @@ class Federation:
 
 
 def federate(
-    held: Holdings, config: DataConfig, seed: int, world: World, fixed: bool
+    held: LoadedClients, config: DataConfig, seed: int, world: World, fixed: bool
 ) -> Federation:
     """Collective: agree on shapes, labels and scaling, from each client's summary."""
     mine, source = np.flatnonzero(held.owners == world.rank), held.read
@@ -119,7 +119,7 @@ def federate(
 
     def coded(numbers: np.ndarray, clients: list[Client]) -> tuple[Examples, Examples]:
         folds = [
-            dealt_to_folds(c.y_train, c.lots, stream(seed, "folds", i))
+            dealt_to_folds(c.y_train, c.split_keys, stream(seed, "folds", i))
             for i, c in zip(numbers.tolist(), clients, strict=True)
         ]
         return (
@@ -182,8 +182,8 @@ def federate(
         mine=mine,
         train=train,
         test=test,
-        lots=[client.lots for client in clients],
-        test_lots=[client.test_lots for client in clients],
+        split_keys=[client.split_keys for client in clients],
+        test_split_keys=[client.test_split_keys for client in clients],
         label_counts=label_counts,
         fold_counts=counted(train.folds, FOLDS + 1),
         sizes=label_counts.sum(1),
@@ -203,12 +203,14 @@ def federate(
 def _validating(client: Client, config: DataConfig, seed: int, number: int) -> Client:
     """The client with a fifth of its training examples in place of its test examples."""
     x, y = client.x_train, client.y_train
-    if client.lots is None:
+    if client.split_keys is None:
         held = held_out(y, VALIDATION_SHARE, stream(seed, "validation", number), False)
         return Client(x[~held], y[~held], x[held], y[held])
-    held = client.lots < validation_bound(config)
+    held = client.split_keys < validation_bound(config)
     held &= not held.all()
-    return Client(x[~held], y[~held], x[held], y[held], client.lots[~held], client.lots[held])
+    return Client(
+        x[~held], y[~held], x[held], y[held], client.split_keys[~held], client.split_keys[held]
+    )
 
 
 def check_inputs(config: DataConfig, shape: tuple[int, ...], test_sizes: np.ndarray) -> None:

@@ -28,7 +28,7 @@ class Team(NamedTuple):
 
 
 @contextmanager
-def formed(teams: Sequence[Ranks], everyone: Team) -> Iterator[Team]:
+def form_teams(teams: Sequence[Ranks], everyone: Team) -> Iterator[Team]:
     """Collective: this rank's team among the disjoint `teams`, or else itself alone."""
     world, whole = everyone
     if not teams or len(teams[0]) == world.size:

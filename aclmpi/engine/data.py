@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from aclmpi.data import augmentation
 from aclmpi.data.federation import Examples, Federation
-from aclmpi.data.folds import Held
+from aclmpi.data.images import augmentation
+from aclmpi.data.partitioning.folds import Held
 from aclmpi.models.table import Personal
 from aclmpi.privacy.vault import Vault
 from aclmpi.tasks.plugged import Loss

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor, nn
 
-from aclmpi.data.folds import Held
+from aclmpi.data.partitioning.folds import Held
 from aclmpi.engine.data import ClientData, Resident
 from aclmpi.engine.jobs import Output
 from aclmpi.models.inference import in_batches

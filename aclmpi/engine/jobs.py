@@ -10,12 +10,12 @@ from scipy.sparse import csr_array
 from torch import nn
 
 from aclmpi.config import TrainConfig
-from aclmpi.data.folds import Held
+from aclmpi.data.partitioning.folds import Held
 from aclmpi.errors import InputError
 from aclmpi.models.state import State
 
 if TYPE_CHECKING:
-    from aclmpi.engine.rounds import RoundMethod
+    from aclmpi.engine.rounds.work import RoundMethod
 
 CURVE_POINTS = 100
 # The number under which a round-based job is scheduled, and its shared models are checkpointed.

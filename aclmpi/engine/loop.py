@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 from safetensors.torch import load, save
 
-from aclmpi.distributed.teams import Team, formed
-from aclmpi.engine.coordinator import Coordinator
+from aclmpi.distributed.teams import Team, form_teams
 from aclmpi.engine.data import ClientData
 from aclmpi.engine.evaluation import score
 from aclmpi.engine.jobs import Diverged, Output, Work
-from aclmpi.engine.progress import Finished, Snapshot, Tally
-from aclmpi.engine.schedule import Assignment, Stage
+from aclmpi.engine.recording.coordinator import Coordinator
+from aclmpi.engine.recording.progress import Finished, Snapshot, Tally
+from aclmpi.engine.scheduling.schedule import Assignment, Stage
 from aclmpi.models.state import state_of
 
 # How often a rank looks at its mail, and tells rank 0 how far it is.
@@ -43,7 +43,7 @@ class Loop:
         """Collective. A rank is in one team at most, and does that team's work before its own."""
         coordinator, alone = self.coordinator, self.everyone.alone()
         coordinator.begin_stage(sum(len(assignment.ranks) for assignment in stage.assignments))
-        with formed(stage.teams, self.everyone) as team:
+        with form_teams(stage.teams, self.everyone) as team:
             for assignment in stage.of(self.rank):
                 own = team if len(assignment.ranks) > 1 else alone
                 self._carry_out(assignment, own, make_work)

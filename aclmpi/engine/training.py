@@ -8,16 +8,16 @@ import numpy as np
 
 from aclmpi.distributed.signals import StopRequests
 from aclmpi.distributed.teams import Team
-from aclmpi.engine.coordinator import Coordinator
 from aclmpi.engine.data import ClientData
 from aclmpi.engine.jobs import SHARED, Work
 from aclmpi.engine.loop import Loop, Usage
-from aclmpi.engine.measuring import measure
-from aclmpi.engine.recorder import Recorder
-from aclmpi.engine.schedule import Assignment, Choice, Schedule
-from aclmpi.engine.scheduler import Scheduler
-from aclmpi.engine.stepwise import GroupTrainer
-from aclmpi.engine.workload import Workload
+from aclmpi.engine.recording.coordinator import Coordinator
+from aclmpi.engine.recording.recorder import Recorder
+from aclmpi.engine.scheduling.measuring import measure
+from aclmpi.engine.scheduling.schedule import Assignment, Choice, Schedule
+from aclmpi.engine.scheduling.scheduler import Scheduler
+from aclmpi.engine.scheduling.workload import Workload
+from aclmpi.engine.stepwise.work import GroupTrainer
 from aclmpi.models.state import State
 from aclmpi.storage.folder import RunFolder
 

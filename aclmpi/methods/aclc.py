@@ -1,11 +1,11 @@
 """ACLC: a model for each cluster of the rows of α*."""
 
 from aclmpi.methods.method import Method, Needs
-from aclmpi.planning.aclc import by_clustering
-from aclmpi.planning.large import group_rows
+from aclmpi.planning.collaboration import recipe
+from aclmpi.planning.grouping.aclc import by_clustering
+from aclmpi.planning.grouping.many_clients import group_rows
 from aclmpi.planning.plan import Plan, from_grouping
-from aclmpi.planning.recipe import recipe
-from aclmpi.planning.statistics import ClientStatistics
+from aclmpi.planning.statistics.clients import ClientStatistics
 from aclmpi.seeding import stream
 
 

@@ -1,11 +1,11 @@
 """ACLMM: a model for each group of a partition that maximises modularity."""
 
 from aclmpi.methods.method import Method, Needs
-from aclmpi.planning.aclmm import by_rows, by_sdp
+from aclmpi.planning.collaboration import recipe
+from aclmpi.planning.grouping.aclmm import by_rows, by_sdp
+from aclmpi.planning.grouping.solvers import MAX_INTERIOR_POINT
 from aclmpi.planning.plan import Plan, from_grouping
-from aclmpi.planning.recipe import recipe
-from aclmpi.planning.solvers import MAX_INTERIOR_POINT
-from aclmpi.planning.statistics import ClientStatistics
+from aclmpi.planning.statistics.clients import ClientStatistics
 from aclmpi.seeding import stream
 
 SDP_CLIENTS = 200

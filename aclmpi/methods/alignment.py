@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from aclmpi.config import ModelConfig
-from aclmpi.engine.rounds import RoundMethod
+from aclmpi.engine.rounds.work import RoundMethod
 from aclmpi.methods.cka import cka
 from aclmpi.models.inference import in_batches
 from aclmpi.models.layers import representation

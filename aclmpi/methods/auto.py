@@ -15,14 +15,14 @@ from aclmpi.errors import listing
 from aclmpi.methods.method import Method, Needs
 from aclmpi.methods.partial.members import quantile_bins
 from aclmpi.models.assignment import architectures
-from aclmpi.planning.conflicts import conflicting_groups
-from aclmpi.planning.modularity import numbered
+from aclmpi.planning.collaboration import capacities, modular_groups
+from aclmpi.planning.grouping.modularity import numbered
+from aclmpi.planning.grouping.weights import closed_form
+from aclmpi.planning.linear.client_scores import client_scores, gradient_divergence
+from aclmpi.planning.linear.conflicts import conflicting_groups
 from aclmpi.planning.plan import Plan, by_size
-from aclmpi.planning.private import PrivateStatistics, noisy_groups
-from aclmpi.planning.pulls import gradient_divergence, pulls
-from aclmpi.planning.recipe import capacities, modular_groups
-from aclmpi.planning.statistics import ClientStatistics
-from aclmpi.planning.weights import closed_form
+from aclmpi.planning.statistics.clients import ClientStatistics
+from aclmpi.planning.statistics.private import PrivateStatistics, noisy_groups
 
 # The chance that any client is sent off alone when none would gain by it.
 FALSE_ALARMS = 0.05
@@ -75,7 +75,7 @@ def _conflict_note(groups: np.ndarray) -> str:
 
 def _by_conflicts(statistics: ClientStatistics) -> Plan:
     in_part, linear = statistics.config.plan.pooling == "partial", statistics.linear()
-    found = pulls(linear, in_part)
+    found = client_scores(linear, in_part)
     groups = conflicting_groups(linear, found, in_part, statistics.config.seed)
     if statistics.world.is_root:
         statistics.arrays["auto/divergence"] = gradient_divergence(found, np.arange(len(groups)))

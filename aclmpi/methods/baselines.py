@@ -7,7 +7,7 @@ import numpy as np
 from aclmpi.errors import InputError
 from aclmpi.methods.method import Method
 from aclmpi.planning.plan import Plan, by_size
-from aclmpi.planning.statistics import ClientStatistics
+from aclmpi.planning.statistics.clients import ClientStatistics
 
 
 def local(statistics: ClientStatistics) -> Plan:

@@ -62,7 +62,7 @@ def unread_settings(config: Config) -> list[str]:
     if not any(need.groups for need in needs):
         unread.add("plan.groups")
     usual = {section: Config.model_fields[section].default for section in ("plan", "train", "fed")}
-    changes = differences(config.model_copy(update=usual).plain(), config.plain())
+    changes = differences(config.model_copy(update=usual).as_dict(), config.as_dict())
     keys = [change.split()[0] for change in changes]
     keys = [key for key in keys if any(f"{key}.".startswith(f"{each}.") for each in unread)]
     note = f"No effect, since {listing(config.methods, 20)} never read them: {listing(keys, 20)}."

@@ -4,8 +4,8 @@ import numpy as np
 
 from aclmpi.config import Config
 from aclmpi.engine.jobs import Output
-from aclmpi.engine.local import LocalObjective
-from aclmpi.engine.rounds import RoundMethod
+from aclmpi.engine.rounds.local import LocalObjective
+from aclmpi.engine.rounds.work import RoundMethod
 from aclmpi.methods.alignment import Alignment, check_representation
 from aclmpi.methods.baselines import local
 from aclmpi.methods.method import Method

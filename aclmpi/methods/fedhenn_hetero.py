@@ -4,13 +4,13 @@ import numpy as np
 from torch import Tensor
 
 from aclmpi.config import Config
-from aclmpi.engine.local import LocalObjective
-from aclmpi.engine.rounds import RoundMethod
+from aclmpi.engine.rounds.local import LocalObjective
+from aclmpi.engine.rounds.work import RoundMethod
 from aclmpi.methods import baselines, personalized
 from aclmpi.methods.alignment import Alignment, check_representation
 from aclmpi.methods.method import Method, Needs
 from aclmpi.planning.plan import Plan
-from aclmpi.planning.statistics import ClientStatistics
+from aclmpi.planning.statistics.clients import ClientStatistics
 
 
 def plan(statistics: ClientStatistics) -> Plan:

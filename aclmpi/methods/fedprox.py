@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from aclmpi.engine.local import LocalObjective
-from aclmpi.engine.rounds import RoundMethod
+from aclmpi.engine.rounds.local import LocalObjective
+from aclmpi.engine.rounds.work import RoundMethod
 from aclmpi.methods.baselines import centralized
 from aclmpi.methods.method import Method
 

@@ -4,8 +4,8 @@ import numpy as np
 from torch import nn
 
 from aclmpi.config import Config
-from aclmpi.engine.local import LocalObjective, Phase
-from aclmpi.engine.rounds import RoundMethod
+from aclmpi.engine.rounds.local import LocalObjective, Phase
+from aclmpi.engine.rounds.work import RoundMethod
 from aclmpi.methods.baselines import local
 from aclmpi.methods.method import Method
 from aclmpi.models.layers import head_places

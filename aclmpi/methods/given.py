@@ -6,7 +6,7 @@ from aclmpi.data.names import value_key
 from aclmpi.errors import InputError, listing, suggest
 from aclmpi.methods.method import Method
 from aclmpi.planning.plan import Plan, by_size
-from aclmpi.planning.statistics import ClientStatistics
+from aclmpi.planning.statistics.clients import ClientStatistics
 
 
 def given(statistics: ClientStatistics) -> Plan:

@@ -5,12 +5,12 @@ import torch
 
 from aclmpi.config import Config
 from aclmpi.engine.jobs import Output
-from aclmpi.engine.local import LocalObjective, Phase
-from aclmpi.engine.rounds import RoundMethod
+from aclmpi.engine.rounds.local import LocalObjective, Phase
+from aclmpi.engine.rounds.work import RoundMethod
 from aclmpi.methods.baselines import centralized
 from aclmpi.methods.method import Method, Needs
 from aclmpi.models.inference import in_batches
-from aclmpi.planning.modularity import numbered
+from aclmpi.planning.grouping.modularity import numbered
 
 SEEDING_STEPS = 50
 

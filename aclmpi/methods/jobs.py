@@ -8,14 +8,14 @@ from aclmpi.config import Config
 from aclmpi.data.federation import Federation
 from aclmpi.engine.architectures import Architectures
 from aclmpi.engine.jobs import Job
-from aclmpi.engine.private import privately
-from aclmpi.engine.workload import Workload
+from aclmpi.engine.rounds.private import privately
+from aclmpi.engine.scheduling.workload import Workload
 from aclmpi.methods.baselines import centralized
 from aclmpi.methods.partial.members import members_job
 from aclmpi.methods.registry import method_of
 from aclmpi.models.assignment import assign
 from aclmpi.planning.plan import Plan, by_architecture, by_size
-from aclmpi.planning.statistics import ClientStatistics
+from aclmpi.planning.statistics.clients import ClientStatistics
 from aclmpi.tasks.task import task_of
 
 

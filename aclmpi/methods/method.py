@@ -7,9 +7,9 @@ from typing import NamedTuple
 from torch import nn
 
 from aclmpi.config import Config, ModelConfig
-from aclmpi.engine.rounds import RoundMethod
+from aclmpi.engine.rounds.work import RoundMethod
 from aclmpi.planning.plan import Plan
-from aclmpi.planning.statistics import ClientStatistics
+from aclmpi.planning.statistics.clients import ClientStatistics
 
 
 class Needs(NamedTuple):

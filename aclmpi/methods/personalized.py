@@ -4,9 +4,9 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from aclmpi.methods.method import Method, Needs
+from aclmpi.planning.collaboration import recipe
 from aclmpi.planning.plan import Plan
-from aclmpi.planning.recipe import recipe
-from aclmpi.planning.statistics import ClientStatistics
+from aclmpi.planning.statistics.clients import ClientStatistics
 
 
 def personalized(statistics: ClientStatistics) -> Plan:

@@ -9,7 +9,7 @@ from scipy.sparse import csr_array, issparse
 from aclmpi.errors import InputError
 from aclmpi.methods.method import Method, Needs
 from aclmpi.planning.plan import Plan
-from aclmpi.planning.statistics import ClientStatistics
+from aclmpi.planning.statistics.clients import ClientStatistics
 from aclmpi.plugins import blamed
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from aclmpi.errors import listing
-from aclmpi.planning.grouping import Grouping, mean_weights
-from aclmpi.planning.modularity import numbered
+from aclmpi.planning.grouping.modularity import numbered
+from aclmpi.planning.grouping.partition import Grouping, mean_weights
 from aclmpi.storage.folder import RunFolder
 
 MAX_WHOLE, KEPT_ROWS = 1000, 300

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from aclmpi.config import Config
-from aclmpi.data.encoding import Encoding
+from aclmpi.data.features.encoding import Encoding
 from aclmpi.privacy.accounting import Release
 from aclmpi.privacy.scaling import COUNTS, HAZARD, MEANS, SPREADS, SUBJECTS
 

@@ -25,7 +25,7 @@ def intercepts(vault: Vault, name: str, outputs: Outputs, task: Task) -> Tensor:
         found, targets = outputs(*examples)
         return torch.func.grad(lambda each: task.losses(each, targets).sum())(found)[:, :1]
 
-    if (sums := vault.each(name, pulls, 1, LARGEST_PULL)) is None:
+    if (sums := vault.noisy_sum_by_client(name, pulls, 1, LARGEST_PULL)) is None:
         return torch.zeros(len(vault.units))
     curvature = CURVATURES[task.name] * vault.units
     steps = -sums[:, 0] / curvature
@@ -41,7 +41,7 @@ def mean_error(vault: Vault, name: str, outputs: Outputs, task: Task) -> float:
         errors = (2 * task.losses(*outputs(*examples))).sqrt()
         return errors.clamp(max=LARGEST_ERROR)[:, None] - LARGEST_ERROR / 2
 
-    if (found := vault.mean(name, sizes, 1, LARGEST_ERROR / 2)) is None:
+    if (found := vault.noisy_mean(name, sizes, 1, LARGEST_ERROR / 2)) is None:
         return USUAL_ERROR
     mean, noise = float(found[0][0]) + LARGEST_ERROR / 2, found[1]
     trust = 0.2**2 / (0.2**2 + noise**2)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aclmpi.data.encoding import Encoding
+from aclmpi.data.features.encoding import Encoding
 from aclmpi.data.schema import Range
 from aclmpi.data.targets import Numbers, Times
 from aclmpi.privacy.vault import Vault
@@ -83,7 +83,7 @@ def with_noisy_scales(encoding: Encoding, ends: Range | None, vault: Vault) -> E
             values = ((values - middle) / unit).clamp(-1, 1) - origin
             return (values if signed else values.abs()).mean(1) * weight
 
-        found = vault.mean(name, statistic, len(centre), bound)
+        found = vault.noisy_mean(name, statistic, len(centre), bound)
         assert found
         return found[0] / weights, found[1] / weights
 
@@ -126,7 +126,7 @@ def noisy_times(longest: float, vault: Vault) -> Times:
         period = torch.nn.functional.one_hot((times > starts[1:]).sum(1), len(PERIODS))
         return torch.cat([period * y[:, 1:], ((times - starts) / spans).clamp(0, 1) / 2], 1)
 
-    found = vault.mean(HAZARD, statistic, 2 * len(PERIODS), math.sqrt(2))
+    found = vault.noisy_mean(HAZARD, statistic, 2 * len(PERIODS), math.sqrt(2))
     assert found
     (events, followed), doubt = (
         found[0].clip(0).reshape(2, -1),
@@ -139,7 +139,9 @@ def noisy_times(longest: float, vault: Vault) -> Times:
 
 def noisy_subjects(sizes: np.ndarray, vault: Vault) -> np.ndarray:
     """Collective: how many each client has."""
-    counts = vault.each(SUBJECTS, lambda x, *_: torch.ones(len(x), 1, device=x.device), 1, 1.0)
+    counts = vault.noisy_sum_by_client(
+        SUBJECTS, lambda x, *_: torch.ones(len(x), 1, device=x.device), 1, 1.0
+    )
     assert counts is not None
     pooled = sizes * np.clip(counts.sum() / sizes.sum(), 1 / sizes.max(), 1)
     trust = pooled**2 / (pooled**2 + 4 * vault.ledger[SUBJECTS].noise ** 2)
@@ -153,7 +155,10 @@ def noisy_counts(encoding: Encoding, sizes: np.ndarray, vault: Vault) -> np.ndar
     def statistic(_: Tensor, y: Tensor, __: Tensor) -> Tensor:
         return torch.eye(coding.count)[coding.strata(coding.coded(y.cpu().numpy()))].to(y.device)
 
-    counts, noise = vault.each(COUNTS, statistic, coding.count, 1.0), vault.ledger[COUNTS].noise
+    counts, noise = (
+        vault.noisy_sum_by_client(COUNTS, statistic, coding.count, 1.0),
+        vault.ledger[COUNTS].noise,
+    )
     assert counts is not None
     units = vault.units[:, None]
     shares = counts / units + (1 - counts.sum(1, keepdims=True) / units) / coding.count

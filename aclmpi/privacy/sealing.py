@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from aclmpi.config import Config
-from aclmpi.data.encoding import Encoding
+from aclmpi.data.clients import LoadedClients
+from aclmpi.data.features.encoding import Encoding
 from aclmpi.data.federation import (
     Examples,
     Federation,
@@ -19,8 +20,7 @@ from aclmpi.data.federation import (
     numbered,
     pooled_moments,
 )
-from aclmpi.data.folds import FOLDS, NEVER_HELD
-from aclmpi.data.holdings import Holdings
+from aclmpi.data.partitioning.folds import FOLDS, NEVER_HELD
 from aclmpi.data.targets import Numbers
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
@@ -33,7 +33,7 @@ class Sealing:
     """All that this sends is public by assumption: names, sizes, shapes, and with `from-data`
     the classes, ranges and scales. Both steps are collective."""
 
-    def __init__(self, held: Holdings, config: Config, world: World) -> None:
+    def __init__(self, held: LoadedClients, config: Config, world: World) -> None:
         """Leaves a `federation` whose scales and label counts are yet to be learnt."""
         assert config.privacy
         self.config, self.world, self.ends = config, world, held.ends
@@ -89,8 +89,8 @@ class Sealing:
             mine=mine,
             train=nothing,
             test=self._test,
-            lots=[],
-            test_lots=[client.test_lots for client in clients],
+            split_keys=[],
+            test_split_keys=[client.test_split_keys for client in clients],
             label_counts=counts,
             fold_counts=np.eye(FOLDS + 1, dtype=np.int64)[NEVER_HELD] * sizes[:, None],
             sizes=sizes,

@@ -48,7 +48,9 @@ class Vault:
         self._ends = np.cumsum(sizes * self.mine)
         self._starts = self._ends - sizes * self.mine
 
-    def each(self, name: str, statistic: Statistic, width: int, bound: float) -> np.ndarray | None:
+    def noisy_sum_by_client(
+        self, name: str, statistic: Statistic, width: int, bound: float
+    ) -> np.ndarray | None:
         """(clients, width): each client's noisy sum. None if an earlier attempt released it."""
         assert not self.by_client, "Nothing may be released of a single client."
         if not self.ledger.spend(name):
@@ -56,13 +58,13 @@ class Vault:
         own = noised(self._sums(statistic, width, bound), self.ledger[name].noise)
         return bound * self.world.allgather_rows(own.cpu().numpy(), self.owners)
 
-    def mean(
+    def noisy_mean(
         self, name: str, statistic: Statistic, width: int, bound: float
     ) -> tuple[np.ndarray, float] | None:
         """Over all protected units, with the deviation of its noise."""
         scale, noise = bound / self.units.sum(), self.ledger[name].noise
         if not self.by_client:
-            sums = self.each(name, statistic, width, bound)
+            sums = self.noisy_sum_by_client(name, statistic, width, bound)
             deviation = scale * noise * math.sqrt(len(self.units))
             return None if sums is None else (sums.sum(0) / self.units.sum(), deviation)
         if not self.ledger.spend(name):
@@ -81,7 +83,7 @@ class Vault:
         variances = weights.sum(0) / self.units**2 * (1 if clients is None else clients)
         return self.ledger[name].noise * np.sqrt(weights @ variances)
 
-    def mixed(
+    def noisy_gradients(
         self,
         name: str,
         turn: int,
@@ -108,7 +110,7 @@ class Vault:
         sums = noised(sums, self.deviations(name, weights, self.mine)[:, None])
         return bound * torch.from_numpy(self.world.sum(sums.cpu().numpy())).to(self.device)
 
-    def combined(
+    def noisy_mean_update(
         self,
         name: str,
         turn: int,

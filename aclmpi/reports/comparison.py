@@ -11,7 +11,7 @@ from aclmpi.tasks.scores import Scores
 
 
 def _changes(one: StoredRun, other: StoredRun) -> list[str]:
-    changes = differences(one.config.plain(), other.config.plain())
+    changes = differences(one.config.as_dict(), other.config.as_dict())
     # Another path is another setting, unless the data is a public set or the very same.
     dealt = one.config.data.source not in ("arrays", "table", "images")
     same_data = dealt or one.record["digests"] == other.record["digests"]

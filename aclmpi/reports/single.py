@@ -42,7 +42,7 @@ def single(run: StoredRun) -> dict[str, Any]:
         "partners": partners(run, method, groups),
         "phases": _phases(run),
         "environment": run.results["environment"],
-        "config": yaml.safe_dump(run.config.plain(), sort_keys=False, allow_unicode=True),
+        "config": yaml.safe_dump(run.config.as_dict(), sort_keys=False, allow_unicode=True),
         "trained": run.trained,
     }
     if run.trained:

@@ -115,8 +115,8 @@ class RunFolder:
 
     def begin(self, command: str, config: Config, data: dict[str, Any]) -> None:
         """Record what this run is. `data` describes its clients."""
-        self.write("run.json", {"command": command, "config": config.plain(), **data})
-        text = yaml.safe_dump(config.plain(), sort_keys=False, allow_unicode=True)
+        self.write("run.json", {"command": command, "config": config.as_dict(), **data})
+        text = yaml.safe_dump(config.as_dict(), sort_keys=False, allow_unicode=True)
         write_bytes(self.path / "config.yaml", text.encode())
 
     def check_same(self, command: str, config: Config, data: dict[str, Any]) -> None:
@@ -147,7 +147,7 @@ def stored_config(record: dict[str, Any]) -> Config:
     return Config.model_validate(config | {s: config[s] | own for s, own in ways.items()})
 
 
-def settled(config: Config, folder: RunFolder) -> Config:
+def with_stored_settings(config: Config, folder: RunFolder) -> Config:
     """Such a run also goes on in its way, unless its config says otherwise."""
     stored = folder.read("run.json")["config"] if folder.has("run.json") else None
     for name, own in _earlier_ways(stored).items() if stored else ():
@@ -159,7 +159,7 @@ def settled(config: Config, folder: RunFolder) -> Config:
 
 def config_changes(record: dict[str, Any], config: Config) -> list[str]:
     """A key that is newer than the stored run counts as having had its default."""
-    changes = differences(stored_config(record).plain(), config.plain())
+    changes = differences(stored_config(record).as_dict(), config.as_dict())
     return [change for change in changes if change.split()[0] not in FREE_ON_RESUME]
 
 
@@ -199,7 +199,7 @@ def default_path(stem: str, resume: bool) -> Path:
 
 
 @contextlib.contextmanager
-def claimed(path: Path, resume: bool, world: World) -> Iterator[RunFolder]:
+def claim_folder(path: Path, resume: bool, world: World) -> Iterator[RunFolder]:
     """Collective: hold `path` for this job alone. If it writes nothing, no folder remains."""
     with contextlib.ExitStack() as stack:
         world.on_root(lambda: stack.enter_context(_claim(path, resume)))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aclmpi.data.encoding import Encoding
+from aclmpi.data.features.encoding import Encoding
 from aclmpi.errors import InputError
 from aclmpi.plugins import Code, blamed
 from aclmpi.tasks.task import task_of

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aclmpi.data.encoding import Encoding
+from aclmpi.data.features.encoding import Encoding
 from aclmpi.storage.folder import RunFolder
 from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.gains import Gains, paired_gains

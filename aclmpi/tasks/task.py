@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
-from aclmpi.data.encoding import Encoding
+from aclmpi.data.features.encoding import Encoding
 from aclmpi.data.targets import Numbers, Times
 from aclmpi.tasks.classification import Classification
 from aclmpi.tasks.metrics import Metric

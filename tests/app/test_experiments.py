@@ -9,7 +9,7 @@ from support import ROOT, SHARED, read_json, set_up
 
 import aclmpi
 from aclmpi.config import load_config
-from aclmpi.data.backbone import fetched
+from aclmpi.data.features.backbone import fetched
 from aclmpi.methods.jobs import make_plans
 from aclmpi.models.state import parameter_count
 

@@ -102,7 +102,7 @@ def test_a_missing_file_and_a_bad_override():
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/**/*.yaml")), ids=lambda path: path.stem)
 def test_a_resolved_config_reads_back_the_same(path):
     config = load_config(path)
-    assert load_config(config.plain()) == config
+    assert load_config(config.as_dict()) == config
 
 
 def test_the_manual_has_every_key():

@@ -124,6 +124,6 @@ def test_a_spoilt_config_is_read_or_refused():
         override = spoilt(b"train.steps=5", rng).decode(errors="replace")
         with suppress(InputError):
             config = load_config("c.yaml", [] if seed % 3 else [override])
-            assert load_config(config.plain()) == config
+            assert load_config(config.as_dict()) == config
             read += 1
     assert 30 < read < 1000

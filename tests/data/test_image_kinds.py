@@ -10,7 +10,7 @@ from PIL import Image
 
 import aclmpi
 from aclmpi.config import load_config
-from aclmpi.data import load_federation
+from aclmpi.data.loading import load_federation
 from aclmpi.distributed.world import World
 
 DATA = {"source": "images", "path": "scans", "image_size": 8}

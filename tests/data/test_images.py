@@ -6,7 +6,7 @@ from PIL import Image
 from support import set_up
 
 import aclmpi
-from aclmpi.data.pixels import decoded
+from aclmpi.data.images.pixels import decoded
 
 CONFIG = {"data": {"source": "images", "path": "d"}}
 KINDS = [("RGB", "jpg"), ("L", "png"), ("RGBA", "PNG"), ("P", "gif"), ("CMYK", "tiff")]

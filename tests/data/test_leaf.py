@@ -10,7 +10,7 @@ from support import ACLMPI, execute, largest_difference, save_config, write_leaf
 
 import aclmpi
 from aclmpi.config import load_config
-from aclmpi.data import load_federation
+from aclmpi.data.loading import load_federation
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
 

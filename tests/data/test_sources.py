@@ -17,7 +17,8 @@ from support import blobs, save_client, set_up, write_idx
 import aclmpi
 from aclmpi import InputError
 from aclmpi.config import load_config
-from aclmpi.data import catalogue, load_federation
+from aclmpi.data.loading import load_federation
+from aclmpi.data.sources import catalogue
 from aclmpi.distributed.world import World
 
 

@@ -4,8 +4,8 @@ from support import set_up
 
 from aclmpi import InputError
 from aclmpi.config import load_config
-from aclmpi.data.shifts import rotated
-from aclmpi.data.splits import deal
+from aclmpi.data.partitioning.shifts import rotated
+from aclmpi.data.partitioning.splits import deal
 
 TRAIN, TEST = np.arange(6000) % 10, np.arange(2000) % 10
 

@@ -12,10 +12,10 @@ from torch import nn
 
 import aclmpi
 from aclmpi.config import ModelConfig
-from aclmpi.data.vocabulary import Vocabulary, learn_vocabulary, tokens
+from aclmpi.data.features.vocabulary import Vocabulary, learn_vocabulary, tokens
 from aclmpi.distributed.world import World
-from aclmpi.engine.optimisers import Sgd
-from aclmpi.engine.stacks import ModelStack
+from aclmpi.engine.trainer.optimisers import Sgd
+from aclmpi.engine.trainer.stacks import ModelStack
 from aclmpi.errors import InputError
 from aclmpi.models import build_model
 from aclmpi.models.text import BagOfWords

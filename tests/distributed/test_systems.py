@@ -12,7 +12,7 @@ from support import ENVIRONMENT, ROOT, set_up
 
 import aclmpi
 from aclmpi.distributed import devices, reducer
-from aclmpi.planning import solvers
+from aclmpi.planning.grouping import solvers
 
 
 def test_a_failing_rank_does_not_wait_to_close_its_process_group(arrays, monkeypatch):

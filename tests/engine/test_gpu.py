@@ -28,7 +28,9 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 )
 def test_a_step_keeps_to_its_device_and_never_reads_a_value(model, stack, monkeypatch):
     """Meta tensors have no values: reading one, or mixing in a host tensor, raises."""
-    monkeypatch.setattr("aclmpi.engine.optimisers.sgd", lambda *_, **__: None)  # no meta kernel
+    monkeypatch.setattr(
+        "aclmpi.engine.trainer.optimisers.sgd", lambda *_, **__: None
+    )  # no meta kernel
     monkeypatch.setattr(Architectures, "autocast", lambda _: torch.enable_grad())
     config = {
         "data": {"source": "digits", "clients": 6, "crop": 6},

@@ -12,8 +12,8 @@ from tables import DATA, patients, save
 
 import aclmpi
 from aclmpi.app.cli import main
-from aclmpi.engine.rounds import RoundMethod
-from aclmpi.engine.stepwise import GroupTrainer
+from aclmpi.engine.rounds.work import RoundMethod
+from aclmpi.engine.stepwise.work import GroupTrainer
 from aclmpi.methods.registry import METHODS
 
 

@@ -8,16 +8,16 @@ import torch
 from planted import costs_of
 from scipy.sparse import csr_array
 
-from aclmpi.app.projection import doublings, project
+from aclmpi.app.estimating.projection import doublings, project
 from aclmpi.config import ModelConfig, load_config
 from aclmpi.distributed.placement import place
 from aclmpi.engine.architectures import Architectures
-from aclmpi.engine.costs import Network, Timer
-from aclmpi.engine.forecast import Disk
 from aclmpi.engine.jobs import SHARED, Job
-from aclmpi.engine.rounds import RoundMethod
-from aclmpi.engine.scheduler import Scheduler
-from aclmpi.engine.workload import Workload
+from aclmpi.engine.rounds.work import RoundMethod
+from aclmpi.engine.scheduling.costs import Network, Timer
+from aclmpi.engine.scheduling.forecast import Disk
+from aclmpi.engine.scheduling.scheduler import Scheduler
+from aclmpi.engine.scheduling.workload import Workload
 from aclmpi.planning.plan import by_size
 
 CLIENTS, STEPS, BYTES = 128, 100, 4 * 2**18

@@ -4,8 +4,8 @@ from outcomes import config_for, sites
 from support import ACLMPI, execute, largest_difference, save_config, set_up
 
 import aclmpi
-from aclmpi.engine.batches import Batches, Member
 from aclmpi.engine.jobs import Job
+from aclmpi.engine.stepwise.batches import Batches, Member
 from aclmpi.planning.plan import by_size
 
 OVERFITS = {"steps": 600, "optimizer": "adamw", "lr": 0.02, "weight_decay": 0}

@@ -11,10 +11,10 @@ from support import blobs, largest_difference, read_json, save_client, set_up, s
 from torchvision.transforms import functional as images
 
 import aclmpi
-from aclmpi.data.augmentation import augmented
-from aclmpi.engine.batches import Batches, Member, draw
+from aclmpi.data.images.augmentation import augmented
 from aclmpi.engine.jobs import Job
-from aclmpi.engine.stacks import ModelStack
+from aclmpi.engine.stepwise.batches import Batches, Member, draw
+from aclmpi.engine.trainer.stacks import ModelStack
 from aclmpi.models.state import state_of
 from aclmpi.planning.plan import by_size
 
@@ -146,7 +146,7 @@ def test_bf16_follows_fp32_without_being_it(arrays):
 
 @pytest.mark.parametrize("native", [False, True])
 def test_bf16_is_used_where_the_hardware_has_it(arrays, monkeypatch, native):
-    monkeypatch.setattr("aclmpi.app.preparation.has_fast_bf16", lambda _: native)
+    monkeypatch.setattr("aclmpi.app.running.preparation.has_fast_bf16", lambda _: native)
     results = aclmpi.run(arrays | {"train": {"steps": 2, "precision": "bf16"}})
     assert results["environment"]["precision"] == ("bf16" if native else "fp32")
 

@@ -8,10 +8,10 @@ from support import blobs, read_json, save_client, save_config, set_up, write_cl
 import aclmpi
 from aclmpi.app.cli import main
 from aclmpi.methods.jobs import make_plans
-from aclmpi.planning import divergences
 from aclmpi.planning.plan import by_size
-from aclmpi.planning.proxy import Proxy, Sample
-from aclmpi.planning.summaries import fourier_map, summarise
+from aclmpi.planning.statistics import divergences
+from aclmpi.planning.statistics.proxy import Proxy, Sample
+from aclmpi.planning.statistics.summaries import fourier_map, summarise
 
 FOLDER = {"data": {"source": "arrays", "path": "d"}, "methods": "auto"}
 
@@ -179,7 +179,7 @@ def test_pretrained_features():
 
 
 def test_the_large_planner_takes_over_and_says_so(capsys, monkeypatch):
-    monkeypatch.setattr("aclmpi.planning.sdp.relax", None)
+    monkeypatch.setattr("aclmpi.planning.grouping.sdp.relax", None)
     data = {
         "source": "digits",
         "clients": 201,

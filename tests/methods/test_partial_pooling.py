@@ -10,7 +10,7 @@ from support import ACLMPI, execute, largest_difference, read_json, save_config,
 
 import aclmpi
 from aclmpi.methods.registry import METHODS
-from aclmpi.planning.linear import FREE_INTERCEPTS, Priors
+from aclmpi.planning.linear.model import FREE_INTERCEPTS, Priors
 
 SHIFTS = [-1.5, -1, -0.5, 0.5, 1, 1.5]
 

@@ -7,8 +7,8 @@ from support import IN_ROUNDS, blobs, read_json, save_client, set_up, stored_mod
 import aclmpi
 from aclmpi.distributed.placement import place
 from aclmpi.engine.jobs import Job
-from aclmpi.engine.local import epoch_batches
-from aclmpi.engine.sampling import ClientSampler, Hosting
+from aclmpi.engine.rounds.local import epoch_batches
+from aclmpi.engine.rounds.sampling import ClientSampler, Hosting
 from aclmpi.methods.alignment import Alignment
 from aclmpi.methods.cka import cka
 from aclmpi.methods.registry import METHODS

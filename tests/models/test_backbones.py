@@ -14,8 +14,8 @@ from support import ACLMPI, execute, read_json, save_client, save_config
 
 import aclmpi
 from aclmpi.app.cli import main
-from aclmpi.data.backbone import Backbone, fetched
-from aclmpi.data.pixels import decoded
+from aclmpi.data.features.backbone import Backbone, fetched
+from aclmpi.data.images.pixels import decoded
 
 RESNET, DINO = "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"
 SENTENCES = "hf:sentence-transformers/all-MiniLM-L6-v2"

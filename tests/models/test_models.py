@@ -8,7 +8,7 @@ from torch.nn.functional import conv2d
 
 import aclmpi
 from aclmpi.config import ModelConfig
-from aclmpi.data.encoding import Encoding
+from aclmpi.data.features.encoding import Encoding
 from aclmpi.models import build_model
 from aclmpi.models.fourier import fourier_conv2d
 from aclmpi.models.state import parameter_count

@@ -14,7 +14,7 @@ from torchvision import models
 
 import aclmpi
 from aclmpi.config import ModelConfig
-from aclmpi.engine.stacks import ModelStack
+from aclmpi.engine.trainer.stacks import ModelStack
 from aclmpi.models import build_model
 from aclmpi.models.state import load_state, state_of
 

@@ -6,10 +6,11 @@ import pytest
 
 from aclmpi import optimal_weights
 from aclmpi.config.schema import AclcConfig
-from aclmpi.planning import aclc, aclmm, large, sdp
-from aclmpi.planning.divergences import label_js
-from aclmpi.planning.grouping import mean_weights
-from aclmpi.planning.modularity import modularity, modularity_matrix
+from aclmpi.planning.grouping import aclc, aclmm, sdp
+from aclmpi.planning.grouping import many_clients as large
+from aclmpi.planning.grouping.modularity import modularity, modularity_matrix
+from aclmpi.planning.grouping.partition import mean_weights
+from aclmpi.planning.statistics.divergences import label_js
 
 CONSTANTS = AclcConfig().model_dump()
 

@@ -4,8 +4,8 @@ from scipy.optimize import minimize
 from scipy.spatial.distance import jensenshannon
 
 import aclmpi
-from aclmpi.planning import solvers, weights
-from aclmpi.planning.divergences import label_js
+from aclmpi.planning.grouping import solvers, weights
+from aclmpi.planning.statistics.divergences import label_js
 
 
 def instance(seed, clients=9):

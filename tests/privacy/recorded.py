@@ -15,7 +15,7 @@ from mpi4py import MPI
 from mpi4py.util import pkl5
 
 from aclmpi.app.console import Console
-from aclmpi.app.in_python import run_here
+from aclmpi.app.running.in_python import run_here
 from aclmpi.distributed.world import World
 from aclmpi.privacy import vault
 

@@ -99,7 +99,7 @@ def test_with_the_mechanisms_held_equal_no_message_and_no_file_differs():
 
 
 def test_a_later_feature_can_neither_send_while_loading_nor_find_the_examples(arrays, monkeypatch):
-    from aclmpi.data import arrays as source
+    from aclmpi.data.sources import arrays as source
     from aclmpi.methods import baselines
 
     def forgetful_plan(statistics):

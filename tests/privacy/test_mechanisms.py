@@ -93,11 +93,11 @@ def test_all_of_a_clients_models_together_are_one_release(tmp_path):
     def gradients(_):
         return lambda x, *_: [(x.expand(-1, wide), None)]
 
-    deviations = vault.mixed("g", 0, weights, gradients, (wide, 9), 1.0).std(1).numpy()
+    deviations = vault.noisy_gradients("g", 0, weights, gradients, (wide, 9), 1.0).std(1).numpy()
     assert np.linalg.norm(weights.toarray()[:, 0] / deviations) == pytest.approx(
         1 / ledger["g"].noise, rel=0.02
     )
-    assert vault.mixed("g", 0, weights, gradients, (wide, 9), 1.0) is None
+    assert vault.noisy_gradients("g", 0, weights, gradients, (wide, 9), 1.0) is None
 
 
 def audited_epsilon(arrays, epsilon):

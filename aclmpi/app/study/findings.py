@@ -9,9 +9,9 @@ from scipy import stats
 
 from aclmpi.app.study.definition import Arm, Claim, Experiment
 from aclmpi.config import Config
-from aclmpi.config.defaults import suited
-from aclmpi.data.encoding import Encoding
-from aclmpi.storage.folder import RunFolder, config_changes, settled
+from aclmpi.config.defaults import with_defaults
+from aclmpi.data.features.encoding import Encoding
+from aclmpi.storage.folder import RunFolder, config_changes, with_stored_settings
 from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.gains import paired_gains
 from aclmpi.tasks.metrics import Metric
@@ -51,7 +51,9 @@ def other_settings(folder: RunFolder, config: Config) -> list[str]:
         return []
     record = folder.read("run.json")
     encoding, counts = Encoding(**record["encoding"]), np.array(record["label_counts"])
-    config = suited(settled(config, folder), encoding.input_shape, counts, encoding.coding.task)
+    config = with_defaults(
+        with_stored_settings(config, folder), encoding.input_shape, counts, encoding.coding.task
+    )
     return config_changes(record, config)
 
 

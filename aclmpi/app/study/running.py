@@ -5,10 +5,10 @@ from functools import partial
 from pathlib import Path
 
 from aclmpi.app.console import Console
-from aclmpi.app.run import run
+from aclmpi.app.running.run import run
+from aclmpi.app.running.summary import ensure_report
 from aclmpi.app.study.definition import Experiment, Study
 from aclmpi.app.study.findings import other_settings
-from aclmpi.app.summary import ensure_report
 from aclmpi.distributed.guard import guard
 from aclmpi.distributed.signals import StopRequests
 from aclmpi.distributed.world import World

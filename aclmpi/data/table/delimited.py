@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from aclmpi.data.formats import opened
+from aclmpi.data.sources.formats import opened
 from aclmpi.data.table import sheets
 from aclmpi.data.table.sheets import HEADER_WITHIN, Request, Row, Sheet, assembled, within
 from aclmpi.errors import CellError, InputError

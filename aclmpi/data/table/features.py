@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from aclmpi.config import DataConfig
-from aclmpi.data.holdings import TextEncoder
+from aclmpi.data.clients import TextEncoder
 from aclmpi.data.names import column_key
 from aclmpi.data.table.cells import Digits, Words, digits, matching, numbers, words
 from aclmpi.data.table.sheets import Sheet

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from aclmpi.config import DataConfig
-from aclmpi.data.folders import file_size
-from aclmpi.data.formats import opened
 from aclmpi.data.names import column_key
+from aclmpi.data.sources.folders import file_size
+from aclmpi.data.sources.formats import opened
 from aclmpi.data.table import sheets
 from aclmpi.data.table.delimited import read_delimited
 from aclmpi.data.table.parquet import read_parquet

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from aclmpi.config import DataConfig
-from aclmpi.data.encoding import Encoding, NewData
-from aclmpi.data.holdings import Given
+from aclmpi.data.clients import SourceOverrides
+from aclmpi.data.features.encoding import Encoding, NewData
 from aclmpi.data.names import column_key
 from aclmpi.data.table.features import Feature, Table
 from aclmpi.data.table.files import read_sheet
@@ -17,7 +17,7 @@ from aclmpi.errors import InputError, listing
 
 
 def read_new(
-    path: Path, config: DataConfig, encoding: Encoding, labelled: bool, given: Given
+    path: Path, config: DataConfig, encoding: Encoding, labelled: bool, given: SourceOverrides
 ) -> NewData:
     features = [Feature(**stored) for stored in encoding.reader["features"]]
     config = config.model_copy(update={"sheet": None})

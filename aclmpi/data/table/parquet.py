@@ -6,9 +6,9 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
-from aclmpi.data.folders import files_below
-from aclmpi.data.formats import damaged
 from aclmpi.data.names import column_key, natural_order
+from aclmpi.data.sources.folders import files_below
+from aclmpi.data.sources.formats import damaged
 from aclmpi.data.table import sheets
 from aclmpi.data.table.sheets import Request, Sheet, sheet_of, within
 from aclmpi.errors import InputError

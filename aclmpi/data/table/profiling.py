@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from aclmpi.config import DataConfig
+from aclmpi.data.features.vocabulary import frequent
 from aclmpi.data.names import column_key
 from aclmpi.data.table.cells import DATE, answers_merged, matching, usual_spellings
 from aclmpi.data.table.features import Feature, Table
-from aclmpi.data.vocabulary import frequent
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
 

@@ -10,17 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from aclmpi.config import DataConfig
-from aclmpi.data.folders import Entry, file_size, share_out, visible
-from aclmpi.data.holdings import (
+from aclmpi.data.clients import (
     Client,
-    Given,
-    Holdings,
+    LoadedClients,
     Reader,
+    SourceOverrides,
     Tested,
     check_client_count,
     held_out,
 )
+from aclmpi.data.features.vocabulary import Vocabulary, learn_vocabulary
 from aclmpi.data.names import column_key, natural_order, value_key
+from aclmpi.data.sources.folders import Entry, file_size, share_out, visible
 from aclmpi.data.table import subjects
 from aclmpi.data.table.cells import Words, usual_spellings, words
 from aclmpi.data.table.declared import declared, declared_task
@@ -31,7 +32,6 @@ from aclmpi.data.table.outcomes import find_outcome, labelled_rows
 from aclmpi.data.table.parquet import parts_of
 from aclmpi.data.table.profiling import Part, choose_features, spelling_notes
 from aclmpi.data.table.sheets import Sheet
-from aclmpi.data.vocabulary import Vocabulary, learn_vocabulary
 from aclmpi.distributed.placement import place
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
@@ -52,7 +52,7 @@ class Layout(NamedTuple):
     notes: list[str]
 
 
-def load(config: DataConfig, seed: int, world: World, given: Given) -> Holdings:
+def load(config: DataConfig, seed: int, world: World, given: SourceOverrides) -> LoadedClients:
     assert config.path and config.label
     if schema := given.schema:
         config = config.model_copy(update={"task": declared_task(schema, config)})
@@ -81,14 +81,14 @@ def load(config: DataConfig, seed: int, world: World, given: Given) -> Holdings:
             raise share[0].sheet.fault(column_key(config.label or ""), y.argmin(), problem)
         return y[share[1]]
 
-    def lots(share: Share) -> np.ndarray | None:
+    def split_keys(share: Share) -> np.ndarray | None:
         if not config.subject:
             return None
-        drawn = subjects.lots(share, config, seed)
+        drawn = subjects.split_keys(share, config, seed)
         return drawn + np.isin(drawn, needed)  # past every bound
 
     def split(share: Share) -> Part:
-        if config.test_column or (drawn := lots(share)) is None:
+        if config.test_column or (drawn := split_keys(share)) is None:
             return Part(
                 *share, ~_test_rows(share, targets(share), names, config, seed, world.sealed)
             )
@@ -124,7 +124,7 @@ def load(config: DataConfig, seed: int, world: World, given: Given) -> Holdings:
         order, clients = np.lexsort((~part.training, part.clients)), []
         rows, training = part.rows[order], part.training[order]
         x, strangers = part.table.encoded(features, rows, text)
-        y, drawn, sheet = targets(part[:3])[order], lots(part[:3]), part.table.sheet
+        y, drawn, sheet = targets(part[:3])[order], split_keys(part[:3]), part.table.sheet
         weights = np.zeros(0) if drawn is None else subjects.row_shares(part[:3], config)
         unseen.update(strangers)
         numbers, starts, sizes = np.unique(
@@ -152,7 +152,7 @@ def load(config: DataConfig, seed: int, world: World, given: Given) -> Holdings:
         marks = world.allgather(set().union(*(table.proven_marks for table, *_ in shares)))
         reader |= {"decimal": mark} if len(mark := "".join(set().union(*marks))) == 1 else {}
         notes = _with_reading_notes(notes, sheets, unseen, world)
-    return Holdings(
+    return LoadedClients(
         names,
         owners,
         clients,

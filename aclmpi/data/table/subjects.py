@@ -9,14 +9,14 @@ import hashlib
 import numpy as np
 
 from aclmpi.config import DataConfig
-from aclmpi.data.holdings import validation_bound
+from aclmpi.data.clients import validation_bound
 from aclmpi.data.names import column_key
 from aclmpi.data.table.cells import words
 from aclmpi.data.table.features import Share
 from aclmpi.distributed.world import World
 
 
-def lots(share: Share, config: DataConfig, seed: int) -> np.ndarray:
+def split_keys(share: Share, config: DataConfig, seed: int) -> np.ndarray:
     """Of each of the share's rows."""
     sheet, rows = share[0].sheet, share[1]
     key = sheet.require(config.subject or "", "data.subject")
@@ -43,7 +43,7 @@ def needed_for_training(
         for share in shares:
             numbers, places = np.unique(share[2], return_inverse=True)
             highest = np.zeros(len(numbers))
-            np.maximum.at(highest, places, lots(share, config, seed))
+            np.maximum.at(highest, places, split_keys(share, config, seed))
             needed += highest[highest < validation_bound(config)].tolist()
     return needed if world.sealed else [lot for own in world.allgather(needed) for lot in own]
 
@@ -52,7 +52,7 @@ def check_sides(
     shares: list[Share], tests: list[np.ndarray], config: DataConfig, world: World
 ) -> None:
     """Collective: refuse a `data.test_column` that puts a subject on both sides."""
-    drawn = [lots(share, config, 0) for share in shares]
+    drawn = [split_keys(share, config, 0) for share in shares]
     own = [np.unique(found[test]) for found, test in zip(drawn, tests, strict=True)]
     tested = np.concatenate(
         [np.zeros(0), *(part for parts in world.public.allgather(own) for part in parts)]

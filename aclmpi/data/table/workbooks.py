@@ -11,7 +11,7 @@ from string import ascii_uppercase
 from typing import Any
 from xml.etree import ElementTree
 
-from aclmpi.data.formats import damaged
+from aclmpi.data.sources.formats import damaged
 from aclmpi.data.table import sheets
 from aclmpi.data.table.sheets import HEADER_WITHIN, Request, Row, Sheet, count_filled, within
 from aclmpi.errors import InputError, listing, suggest

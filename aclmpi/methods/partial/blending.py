@@ -11,19 +11,19 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from aclmpi.data.folds import NEVER_HELD
+from aclmpi.data.partitioning.folds import NEVER_HELD
 from aclmpi.distributed.world import World
 from aclmpi.engine.data import ClientData
 from aclmpi.engine.evaluation import score
 from aclmpi.engine.jobs import Output
-from aclmpi.engine.progress import Outcome
+from aclmpi.engine.recording.progress import Outcome
 from aclmpi.methods.partial.hierarchy import Fitted, fitted_hierarchy
 from aclmpi.methods.partial.members import HELD, members_name
 from aclmpi.models.inference import in_batches
 from aclmpi.models.state import state_of
 from aclmpi.models.table import FOLDS, INPUT_DROPOUTS, Blend, narrowed
 from aclmpi.planning.plan import Plan
-from aclmpi.planning.statistics import ClientStatistics
+from aclmpi.planning.statistics.clients import ClientStatistics
 from aclmpi.storage.files import write_bytes
 from aclmpi.storage.folder import RunFolder
 

@@ -9,7 +9,7 @@ import torch
 from aclmpi.methods.partial.members import HELD
 from aclmpi.models.state import State
 from aclmpi.models.table import FOLDS
-from aclmpi.planning.linear import Linear, Priors, Weights
+from aclmpi.planning.linear.model import Linear, Priors, Weights
 
 # Above so many slopes of all clients together, a client has only its own intercepts.
 MAX_OWN_SLOPES = 2**17

@@ -1,0 +1,1 @@
+"""Using a finished run: `predict`, `join`, `export` and `load_model`."""

@@ -1,0 +1,1 @@
+"""`source: images`, and what is done to pixels."""

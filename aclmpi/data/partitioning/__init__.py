@@ -1,0 +1,1 @@
+"""Dividing examples among clients, between training and testing, and into folds."""

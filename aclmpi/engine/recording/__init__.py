@@ -1,0 +1,1 @@
+"""What rank 0 keeps of a run's progress, and how the ranks stop together."""

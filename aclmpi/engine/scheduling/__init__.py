@@ -1,0 +1,1 @@
+"""Which ranks train which models, from measured costs."""

@@ -1,0 +1,1 @@
+"""Work that takes one weighted step at a time."""

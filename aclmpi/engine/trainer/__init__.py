@@ -1,0 +1,1 @@
+"""Forward pass, backward pass and update, for every kind of work."""

@@ -1,0 +1,1 @@
+"""The hierarchical linear model, and the conflicts between clients that it shows."""

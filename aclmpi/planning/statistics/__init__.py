@@ -1,0 +1,1 @@
+"""What the clients tell each other before training, and the divergences that follow."""
