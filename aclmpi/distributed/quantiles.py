@@ -2,23 +2,42 @@
 
 import numpy as np
 
+from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
 
-
-def _ordered(bits: np.ndarray) -> np.ndarray:
-    """A float32's bits as an integer that sorts as the float does; also the way back."""
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+KEY_BITS = 32
+ROW_COUNT = Label("the number of rows behind a quantile", Content.SIZES)
+COUNTS_BELOW = Label("rows at or below a trial quantile", Content.COUNTS)
 
 
 def quantiles(values: np.ndarray, shares: np.ndarray, world: World) -> np.ndarray:
-    """Collective. For each column of `values` and each share, the least value that has that
-    share of the column at or below it: (columns, shares), as float32. Found by bisection."""
-    keys = np.sort(_ordered((values.astype(np.float32) + 0.0).view(np.int32)).T).astype(np.int64)
-    needed = np.ceil(shares * world.sum(np.array([len(values)]))[0] - 1e-9).clip(1)
-    low, high = (np.full((len(keys), len(shares)), end) for end in (-(2**31), 2**31 - 1))
-    for _ in range(32):
+    """Return, for each column of `values` and each share, the least value that has that share
+    of the column at or below it. The result is float32, of shape (columns, shares).
+
+    Each quantile is found by bisection over the bits of a float32. Every rank must call it.
+    """
+    without_negative_zero = values.astype(np.float32) + 0.0
+    keys = _sortable_bits(without_negative_zero.view(np.int32))
+    sorted_columns = np.sort(keys.T).astype(np.int64)
+
+    row_count = world.aggregator.sum(ROW_COUNT, np.array([len(values)]))[0]
+    rows_needed = np.ceil(shares * row_count - 1e-9).clip(1)
+
+    shape = (len(sorted_columns), len(shares))
+    low = np.full(shape, np.iinfo(np.int32).min)
+    high = np.full(shape, np.iinfo(np.int32).max)
+    for _ in range(KEY_BITS):
         middle = (low + high) // 2
-        counts = [np.searchsorted(*pair, side="right") for pair in zip(keys, middle, strict=True)]
-        enough = world.sum(np.array(counts)) >= needed
-        low, high = np.where(enough, low, middle + 1), np.where(enough, middle, high)
-    return _ordered(high.astype(np.int32)).view(np.float32)
+        own_counts = [
+            np.searchsorted(column, trials, side="right")
+            for column, trials in zip(sorted_columns, middle, strict=True)
+        ]
+        enough = world.aggregator.sum(COUNTS_BELOW, np.array(own_counts)) >= rows_needed
+        low = np.where(enough, low, middle + 1)
+        high = np.where(enough, middle, high)
+    return _sortable_bits(high.astype(np.int32)).view(np.float32)
+
+
+def _sortable_bits(bits: np.ndarray) -> np.ndarray:
+    """Turn a float32's bits into an integer that sorts as the float does. It is its own inverse."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from aclmpi.distributed.aggregator import Content, Leak, RestrictedAggregator
 from aclmpi.distributed.world import World
 from aclmpi.errors import CellError, InputError
 
-
-class Leak(AssertionError):
-    """A mistake of this program's, which is stopped before anything is sent."""
+PUBLIC_BY_ASSUMPTION = (Content.PUBLIC, Content.SIZES, Content.SCHEMA)
 
 
 class SealedWorld(World):
@@ -20,6 +19,7 @@ class SealedWorld(World):
     def __init__(self, world: World) -> None:
         self._open = world
         self.rank, self.size, self.is_root = world.rank, world.size, world.is_root
+        self.aggregator = RestrictedAggregator(world, PUBLIC_BY_ASSUMPTION)
 
     @property
     def public(self) -> World:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from aclmpi.distributed.aggregator import Aggregator
 from aclmpi.distributed.launch import check_launch
 from aclmpi.errors import InputError, RunError
 
@@ -46,6 +47,7 @@ class World:
         self.size: int = comm.size
         self.is_root = self.rank == 0
         self.chunk_bytes = CHUNK_BYTES
+        self.aggregator = Aggregator(self)
 
     @property
     def public(self) -> "World":
@@ -166,6 +168,7 @@ class World:
             return
         world = World(comm)
         world.chunk_bytes = self.chunk_bytes
+        world.aggregator = self.aggregator.for_world(world)
         try:
             yield world
         finally:

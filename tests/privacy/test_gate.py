@@ -13,7 +13,7 @@ from support import TESTS, blobs, execute, read_json, save_client, save_config, 
 from tables import DATA, patients, save
 
 import aclmpi
-from aclmpi.distributed.sealed import Leak
+from aclmpi.distributed.aggregator import Leak
 from aclmpi.privacy import vault
 from aclmpi.privacy.accounting import Release, epsilon_of
 
