@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from outcomes import config_for, sites
+from pandas.api.types import is_numeric_dtype
 from support import execute, save_client
 
 import aclmpi
@@ -55,7 +56,7 @@ def test_a_table_from_its_raw_columns(task, output, keys):
     new = new.assign(street=streets, smoker=["TRUE", "0", "Yes", "no", "maybe"] * 2)
     new.loc[1:4, "x1"] = np.nan, -999, 1e4, -30
     inputs = {
-        name: column.to_numpy(object if column.dtype == object else np.float32)
+        name: column.to_numpy(np.float32 if is_numeric_dtype(column) else object)
         for name, column in new.items()
     }
     said = aclmpi.predict("r", pd.DataFrame(inputs), "s1")
