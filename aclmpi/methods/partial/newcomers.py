@@ -1,17 +1,17 @@
 """A new client's own weights, in a blend whose other weights stay as they are."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from aclmpi.methods.partial.blend import Blend
 from aclmpi.models.state import State
-from aclmpi.models.table import Blend, narrowed
+from aclmpi.models.table import narrowed
+from aclmpi.planning.linear.fitter import fit_parameters
+from aclmpi.planning.linear.intercept import with_best_intercept
 from aclmpi.tasks.task import Task
-
-MAX_ITERATIONS = 40
 
 
 def blank(state: State) -> Blend:
@@ -22,11 +22,7 @@ def blank(state: State) -> Blend:
     return blend
 
 
-def shifted(outputs: Tensor, y: Tensor, task: Task) -> Tensor:
-    """With the best constant added."""
-    shift = nn.Parameter(torch.zeros(outputs.shape[1]))
-    _descend(lambda: task.losses(outputs + shift, y), {shift: 0.1})
-    return outputs + shift.detach()
+shifted = with_best_intercept
 
 
 def fitted(state: State, x: Tensor, y: Tensor, task: Task) -> Blend:
@@ -39,30 +35,7 @@ def fitted(state: State, x: Tensor, y: Tensor, task: Task) -> Blend:
         return task.losses(part(x, clients), y)
 
     for part in blend.parts:
-        _descend(
+        fit_parameters(
             partial(losses, part), {p: firmness[p] for p in part.parameters() if p in firmness}
         )
     return blend
-
-
-def _descend(losses: Callable[[], Tensor], priors: dict[nn.Parameter, float]) -> None:
-    """Set the parameters to their likeliest values, given each one's prior precision."""
-    from scipy.optimize import minimize
-
-    own = list(priors)
-    sizes = [values.numel() for values in own]
-    precisions = np.repeat(list(priors.values()), sizes)
-    units = (1 + precisions) ** -0.5
-
-    def place(point: np.ndarray) -> None:
-        for values, new in zip(own, torch.from_numpy(point * units).split(sizes), strict=True):
-            values.data.copy_(new.view_as(values))
-
-    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-        place(point)
-        loss, weights = losses().double().sum(), point * units
-        slope = torch.cat([g.flatten() for g in torch.autograd.grad(loss, own)]).numpy()
-        return loss.item() + precisions @ weights**2 / 2, (slope + precisions * weights) * units
-
-    options = {"maxiter": MAX_ITERATIONS}
-    place(minimize(objective, np.zeros(sum(sizes)), jac=True, method="L-BFGS-B", options=options).x)

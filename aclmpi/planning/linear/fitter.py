@@ -1,0 +1,178 @@
+"""The one fitter: the posterior mode of weights with Gaussian priors, found by L-BFGS.
+
+It minimises  loss(w) + Σ precision / 2 · |w_node − w_parent|²  over trees of weights. The loss is
+the caller's, and sees only the leaves, so this module knows nothing of rows, tasks or ranks.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from aclmpi.planning.statistics.summaries import sum_by
+
+# One tree's weights: for each level from the top down, float64 of shape (nodes, inputs, columns).
+Levels = list[Tensor]
+
+# Takes the leaves of each tree. Returns the loss, and its gradient in those leaves as one vector.
+Loss = Callable[[list[np.ndarray]], tuple[float, np.ndarray]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StopRule:
+    """When L-BFGS stops. The default tolerances are SciPy's."""
+
+    max_iterations: int
+    relative_fall: float = 1e7 * float(np.finfo(float).eps)  # of the objective, in one iteration
+    largest_gradient: float = 1e-5
+
+
+# For the few parameters of one client, whose loss may take a pass through a network.
+FEW_PARAMETERS = StopRule(max_iterations=40)
+
+
+@dataclass(frozen=True)
+class _Level:
+    parents: np.ndarray  # for each node, its parent's number in the level above
+    precision: float  # of a node's weights about its parent's
+    stiffness: Tensor  # the objective's curvature in a node's weights, if its children follow it
+
+
+class PriorTree:
+    """Gaussian priors by which each node's weights lie about its parent's, and the top's about 0.
+
+    The tree also preconditions the fit. L-BFGS moves in coordinates in which the objective curves
+    about equally in every direction, however the priors and the nodes' amounts of data differ.
+    """
+
+    def __init__(
+        self, parents: Sequence[np.ndarray], precisions: Sequence[float], curvature: np.ndarray
+    ) -> None:
+        """`parents` and `precisions` have an entry for each level, from the top down.
+
+        `curvature` (leaves, inputs) estimates the loss's second derivative in each leaf weight.
+        A poor estimate slows the fit, and does not move the mode.
+        """
+        self._levels: list[_Level] = []
+        for level_parents, precision in zip(parents[::-1], precisions[::-1], strict=True):
+            stiffness = curvature + precision
+            level = _Level(level_parents, precision, torch.from_numpy(stiffness)[..., None])
+            self._levels.insert(0, level)
+            # A parent feels a child's data through the prior, as through two springs in series.
+            felt_by_parent = curvature * precision / stiffness
+            curvature = sum_by(level_parents, felt_by_parent, level_parents.max() + 1)
+
+    def zeros(self, columns: int) -> Levels:
+        """Return the weights at the priors' mean."""
+        return [
+            torch.zeros(*level.stiffness.shape[:-1], columns, dtype=torch.float64)
+            for level in self._levels
+        ]
+
+    def weights_after(self, start: Levels, steps: Levels) -> tuple[Levels, Tensor]:
+        """Return the weights that preconditioned `steps` lead to from `start`, and their penalty.
+
+        A node moves by its own step, and follows its parent as far as its data lets it.
+        """
+        change = torch.zeros_like(start[0])
+        above = torch.zeros_like(start[0])
+        penalty = above.sum()
+        weights = []
+        for level, level_start, step in zip(self._levels, start, steps, strict=True):
+            inherited = change[level.parents] * (level.precision / level.stiffness)
+            change = inherited + step / level.stiffness.sqrt()
+            level_weights = level_start + change
+            departures = level_weights - above[level.parents]
+            penalty = penalty + level.precision / 2 * departures.square().sum()
+            weights.append(level_weights)
+            above = level_weights
+        return weights, penalty
+
+
+def posterior_mode(
+    loss: Loss, trees: Sequence[PriorTree], starts: Sequence[Levels], stop: StopRule
+) -> list[Levels]:
+    """Return each tree's weights at the minimum of `loss` plus the priors' penalties."""
+    from scipy.optimize import minimize
+
+    size = sum(level.numel() for start in starts for level in start)
+    options = {
+        "maxiter": stop.max_iterations,
+        "ftol": stop.relative_fall,
+        "gtol": stop.largest_gradient,
+    }
+    result = minimize(
+        _objective,
+        np.zeros(size),
+        args=(loss, trees, starts),
+        jac=True,
+        method="L-BFGS-B",
+        options=options,
+    )
+    weights, _ = _weights_at(torch.from_numpy(result.x), trees, starts)
+    return weights
+
+
+def _objective(
+    coordinates: np.ndarray, loss: Loss, trees: Sequence[PriorTree], starts: Sequence[Levels]
+) -> tuple[float, np.ndarray]:
+    """Return the penalised loss at these preconditioned coordinates, and its gradient in them."""
+    point = torch.from_numpy(coordinates).requires_grad_()
+    weights, penalty = _weights_at(point, trees, starts)
+    leaves = [levels[-1] for levels in weights]
+    value, leaf_gradient = loss([leaf.detach().numpy() for leaf in leaves])
+
+    # The loss's tangent has its gradient, so autograd can carry that back to the coordinates.
+    flat_leaves = torch.cat([leaf.flatten() for leaf in leaves])
+    tangent = flat_leaves @ torch.from_numpy(leaf_gradient)
+    (gradient,) = torch.autograd.grad(tangent + penalty, point)
+    return value + penalty.item(), gradient.numpy()
+
+
+def _weights_at(
+    point: Tensor, trees: Sequence[PriorTree], starts: Sequence[Levels]
+) -> tuple[list[Levels], Tensor]:
+    """Return each tree's weights at one vector of coordinates, and the sum of their penalties."""
+    sizes = [level.numel() for start in starts for level in start]
+    pieces = iter(point.split(sizes))
+    weights = []
+    penalty = torch.zeros((), dtype=torch.float64)
+    for tree, start in zip(trees, starts, strict=True):
+        steps = [next(pieces).view_as(level) for level in start]
+        tree_weights, tree_penalty = tree.weights_after(start, steps)
+        weights.append(tree_weights)
+        penalty = penalty + tree_penalty
+    return weights, penalty
+
+
+def fit_parameters(
+    losses: Callable[[], Tensor], prior_precision: Mapping[nn.Parameter, float]
+) -> None:
+    """Set some parameters of a module to their posterior mode, under priors about 0.
+
+    `losses` returns each example's loss at the parameters' current values.
+    """
+    parameters = list(prior_precision)
+
+    def assign(values: Sequence[np.ndarray]) -> None:
+        for parameter, new_values in zip(parameters, values, strict=True):
+            parameter.data.copy_(torch.from_numpy(new_values).view_as(parameter))
+
+    def loss(values: list[np.ndarray]) -> tuple[float, np.ndarray]:
+        assign(values)
+        total = losses().double().sum()
+        gradients = torch.autograd.grad(total, parameters)
+        flat_gradient = torch.cat([gradient.flatten() for gradient in gradients])
+        return total.item(), flat_gradient.double().numpy()
+
+    trees = [_single_node(each.numel(), prior_precision[each]) for each in parameters]
+    starts = [tree.zeros(columns=1) for tree in trees]
+    mode = posterior_mode(loss, trees, starts, FEW_PARAMETERS)
+    assign([levels[-1].numpy() for levels in mode])
+
+
+def _single_node(size: int, precision: float) -> PriorTree:
+    """Return the prior of `size` independent weights, in which the loss curves by about 1."""
+    return PriorTree([np.zeros(1, np.int64)], [precision], np.ones((1, size)))
