@@ -59,7 +59,7 @@ def test_aclmm_finds_the_optimum_of_brute_force(seed):
     everything = [(max(p) + 1, modularity(matrix, np.array(p))) for p in partitions(8)]
     for count in (None, 1, 2, 3, 5, 8):
         best = max(value for k, value in everything if count in (None, k))
-        found = aclmm.by_sdp(weights, sizes, count, "scs", rng())
+        found = aclmm.group_by_sdp(weights, sizes, count=count, solver="scs", rng=rng())
         assert count in (None, found.groups.max() + 1)
         assert found.details["modularity"] == pytest.approx(best, abs=1e-9)
         assert found.details["bound"] >= best - 1e-3
@@ -68,14 +68,22 @@ def test_aclmm_finds_the_optimum_of_brute_force(seed):
 @pytest.mark.parametrize(("clients", "lam", "count"), [(20, 6, None), (40, 3, None), (40, 12, 4)])
 def test_the_large_planner_matches_the_sdp(clients, lam, count):
     weights, sizes = dirichlet_clients(1, clients, lam)
-    reference = aclmm.by_sdp(weights, sizes, count, "scs", rng()).details["modularity"]
-    assert aclmm.by_rows(weights, sizes, count, rng()).details["modularity"] >= 0.99 * reference
+    reference = aclmm.group_by_sdp(weights, sizes, count=count, solver="scs", rng=rng()).details[
+        "modularity"
+    ]
+    assert (
+        aclmm.group_without_sdp(weights, sizes, count=count, rng=rng()).details["modularity"]
+        >= 0.99 * reference
+    )
 
 
 def test_the_large_planner_finds_many_planted_groups():
     truth = np.arange(900) // 75
     weights, sizes = planted_clients(0, truth)
-    assert aclmm.by_rows(weights, sizes, None, rng()).groups.tolist() == truth.tolist()
+    assert (
+        aclmm.group_without_sdp(weights, sizes, count=None, rng=rng()).groups.tolist()
+        == truth.tolist()
+    )
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -83,8 +91,11 @@ def test_planted_groups_come_back(seed):
     truth = np.repeat([0, 1, 2], [3, 3, 4]) if seed % 2 else np.arange(28) // 4
     weights, sizes = planted_clients(seed, truth)
     count = truth.max() + 1
-    assert aclmm.by_sdp(weights, sizes, count, "scs", rng()).groups.tolist() == truth.tolist()
-    assert aclc.by_clustering(weights, count, **CONSTANTS).groups.tolist() == truth.tolist()
+    assert (
+        aclmm.group_by_sdp(weights, sizes, count=count, solver="scs", rng=rng()).groups.tolist()
+        == truth.tolist()
+    )
+    assert aclc.group_by_clustering(weights, count, **CONSTANTS).groups.tolist() == truth.tolist()
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -105,13 +116,13 @@ def test_peeling_by_hand():
 
 def test_aclc_marks_a_client_between_two_groups_as_bad():
     weights = np.array([[1.0, 0]] * 4 + [[0, 1.0]] * 4 + [[0.45, 0.55]])
-    assert aclc.by_clustering(weights, 2, **CONSTANTS).bad.tolist() == [False] * 8 + [True]
+    assert aclc.group_by_clustering(weights, 2, **CONSTANTS).bad.tolist() == [False] * 8 + [True]
 
 
 def test_bad_clients_are_outside_the_largest_strong_part():
     weights, sizes = dirichlet_clients(3, 300, lam=2.8)
     groups = np.arange(300) % 2
-    bad = aclmm.bad_clients(weights, groups, sizes)
+    bad = aclmm.find_bad_clients(weights, groups, sizes)
     graph = nx.from_numpy_array(weights @ weights.T >= (1 - 1e-4) / 300)
     for group in range(2):
         members = np.flatnonzero(groups == group)
@@ -133,31 +144,31 @@ def test_a_group_trains_on_the_mean_of_its_good_members():
 def test_degenerate_clients_get_a_sensible_plan(counts, expected):
     weights, sizes = weights_of(counts)
     for found in (
-        aclmm.by_sdp(weights, sizes, None, "scs", rng()),
-        aclmm.by_rows(weights, sizes, None, rng()),
-        aclc.by_clustering(weights, max(expected) + 1, **CONSTANTS),
+        aclmm.group_by_sdp(weights, sizes, count=None, solver="scs", rng=rng()),
+        aclmm.group_without_sdp(weights, sizes, count=None, rng=rng()),
+        aclc.group_by_clustering(weights, max(expected) + 1, **CONSTANTS),
     ):
         assert found.groups.tolist() == expected
         assert not found.bad.any()
 
 
 def test_aclc_with_an_empty_last_group_says_so():
-    found = aclc.by_clustering(weights_of([[30, 30]] * 5)[0], 3, **CONSTANTS)
+    found = aclc.group_by_clustering(weights_of([[30, 30]] * 5)[0], 3, **CONSTANTS)
     assert found.groups.tolist() == [0] * 5 and "1 of 3 groups" in found.notes[0]
 
 
 def test_sdp_solutions_are_checked_before_use():
     matrix, near = np.array([[1.0, -1], [-1, 1]]), np.array([[1.001, -0.001], [-0.001, 0.999]])
-    inaccurate = sdp.checked(matrix, near, "optimal_inaccurate")
+    inaccurate = sdp.project_solution(matrix, near, "optimal_inaccurate")
     np.testing.assert_allclose(np.linalg.norm(inaccurate.vectors, axis=1), 1)
     assert inaccurate.bound is None
     for gram, status in [(3 * near, "optimal"), (near * np.nan, "optimal"), (near, "infeasible")]:
-        assert sdp.checked(matrix, gram, status).vectors is None
+        assert sdp.project_solution(matrix, gram, status).vectors is None
 
 
 def test_a_failed_sdp_falls_back_and_says_so(monkeypatch):
     monkeypatch.setattr(sdp, "solve", lambda *_: "solver_error")
     truth = np.arange(9) // 3
-    found = aclmm.by_sdp(*planted_clients(0, truth), 3, "scs", rng())
+    found = aclmm.group_by_sdp(*planted_clients(0, truth), count=3, solver="scs", rng=rng())
     assert found.groups.tolist() == truth.tolist()
     assert found.details["status"] == "solver_error" and "failed" in found.notes[0]

@@ -21,7 +21,7 @@ def instance(seed, clients=9):
 def test_closed_form_agrees_with_the_cone_program(lam):
     for seed in range(3):
         divergence, sizes = instance(seed)
-        solved = weights.conic(divergence, sizes, lam, "scs")
+        solved = weights.cone_program_weights(divergence, sizes, lam, "scs")
         np.testing.assert_allclose(
             aclmpi.optimal_weights(divergence, sizes, lam), solved, atol=1e-4
         )
@@ -86,13 +86,13 @@ def test_a_wrong_cone_solution_is_not_used(monkeypatch):
 
     monkeypatch.setattr(weights, "solve", uniform)
     with pytest.raises(aclmpi.RunError, match="closed-form"):
-        weights.conic(*instance(0), 1.0, "scs")
+        weights.cone_program_weights(*instance(0), 1.0, "scs")
 
 
 def test_mosek_without_a_licence():
     if solvers.mosek_problem() is None:
         pytest.skip("MOSEK is licensed here")
-    name, note = solvers.choose_solver("auto")
-    assert name == "scs" and "SCS" in note and "\n" not in note
+    solver = solvers.choose_solver("auto")
+    assert solver.name == "scs" and "SCS" in solver.note and "\n" not in solver.note
     with pytest.raises(aclmpi.InputError, match=r"mosek\.lic"):
         solvers.choose_solver("mosek")
