@@ -1,129 +1,190 @@
-"""The keys that a config leaves open, filled in to suit the data."""
+"""Filling in the keys that a config leaves open, to suit the data. What the user set is kept."""
 
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
-from aclmpi.config import Config
+from aclmpi.config.schema import Config, ModelConfig, TrainConfig
 from aclmpi.config.values import Section
 from aclmpi.errors import InputError
 
 # The limits of partial pooling, whose every step updates the weights of all clients.
-MAX_CLIENTS, MAX_CLASSES, MAX_INPUTS = 1000, 100, 2000
+MAX_CLIENTS = 1000
+MAX_CLASSES = 100
+MAX_INPUTS = 2000
 
+# Images with a shorter side than this are too small for the convolutional network.
+MIN_SIDE_FOR_CNN = 20
 # The clients in a private round. More of them share the same noise, and take longer.
 PRIVATE_COHORT = 500
+MAX_DEFAULT_STEPS = 3000
 
-S = TypeVar("S", bound=Section)
+SectionT = TypeVar("SectionT", bound=Section)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskDefaults:
+    """What a task says about the settings that suit it."""
+
+    # How clients are compared, without privacy and with it.
+    divergence: str = "gradient"
+    private_divergence: str = "conditional"
+    # Whether the loss has a bounded slope. If not, AdamW or a low rate keeps training stable.
+    bounded_gradients: bool = False
+    # Whether `auto` can try plans on a stand-in that predicts the strata. If not, it goes by
+    # linear models, and pools in part on any vectors rather than on tables alone.
+    plans_by_trials: bool = False
+    # Whether a private client's own part is a label prior, from counts; or else an intercept.
+    private_label_prior: bool = False
 
 
 def with_defaults(
-    config: Config, shape: tuple[int, ...], label_counts: np.ndarray, task: str
+    config: Config, shape: tuple[int, ...], label_counts: np.ndarray, task: TaskDefaults
 ) -> Config:
-    """What the user set stays as it is."""
-    name, classes = config.model.name, task == "classification"
-    if name == "auto":
-        name = "mlp" if len(shape) == 1 or min(shape[1:]) < 20 else "small-cnn"
-    _check_label_prior(config, task)
-    # Naming a network or a setting of SGD asks for that network, trained by SGD.
-    untuned = not (
-        {"model", "models"} & config.model_fields_set
-        or {"lr", "momentum", "optimizer"} & config.train.model_fields_set
-    )
-    if config.train.loss and config.plan.pooling == "partial":
-        raise InputError("plan.pooling: partial needs the task's own loss. Remove train.loss.")
-    plan = {} if classes else {"divergence": "gradient"}
-    partial = _pools_in_part(config, shape, label_counts, untuned, classes)
-    train = _training(config, name, int(label_counts.sum()), untuned, classes)
-    model = config.model.model_copy(update={} if config.models else {"name": name})
-    if config.model.backbone and config.model.name == "auto" and not config.models:
-        model = _filled(model, {"hidden": []})
-        if not {"lr", "momentum", "optimizer"} & config.train.model_fields_set:
-            train |= _on_features(shape[0], int(label_counts.sum()), classes)
-    return config.model_copy(
-        update={
-            "model": model,
-            "plan": _filled(config.plan, plan).model_copy(
-                update={"pooling": "partial" if partial else "groups"}
-            ),
-            "train": _filled(config.train, train),
-        }
-    )
+    """Return the config with its open keys filled in for inputs of this shape.
+
+    `label_counts` has the shape (clients, strata).
+    """
+    examples = int(label_counts.sum())
+    model_name = _model_name(config.model, shape)
+    pooling = _pooling(config, shape, label_counts, task)
+    train = _training(config, model_name, examples, task)
+
+    model = config.model
+    if not config.models:
+        model = model.model_copy(update={"name": model_name})
+        if config.model.backbone and config.model.name == "auto":
+            model = _fill_open_keys(model, {"hidden": []})
+            if not _tunes_optimiser(config.train):
+                train |= _training_on_features(shape[0], examples, task)
+
+    plan = _fill_open_keys(config.plan, {"divergence": task.divergence})
+    sections = {
+        "model": model,
+        "plan": plan.model_copy(update={"pooling": pooling}),
+        "train": _fill_open_keys(config.train, train),
+    }
+    return config.model_copy(update=sections)
 
 
-def with_private_defaults(config: Config, steps: int, clients: int, task: str) -> Config:
-    """Under privacy. Noise grows with the weights, so the model is linear unless one is named."""
-    model, linear = config.model, config.model.name == "auto"
-    if linear:
-        model = _filled(model.model_copy(update={"name": "mlp"}), {"hidden": []})
-    _check_label_prior(config, task)
-    train = {"steps": steps, "lr": 1e-4 if model.pretrained else 0.01, "checkpoint_seconds": 0.0}
-    plan = {"pooling": "groups"} | (
-        {} if task == "classification" else {"divergence": "conditional"}
-    )
+def with_private_defaults(config: Config, steps: int, clients: int, task: TaskDefaults) -> Config:
+    """Return a private config with its open keys filled in.
+
+    Noise grows with the number of weights, so the model is linear unless one is named.
+    """
+    model = config.model
+    if model.name == "auto":
+        model = _fill_open_keys(model.model_copy(update={"name": "mlp"}), {"hidden": []})
+    plan = {"pooling": "groups", "divergence": task.private_divergence}
+    train = {
+        "steps": steps,
+        "lr": 1e-4 if model.pretrained else 0.01,
+        "checkpoint_seconds": 0.0,
+        "placement": "fixed",
+    }
     fed = {"rounds": 40, "share": min(1.0, PRIVATE_COHORT / clients), "epochs": 1}
-    return config.model_copy(
-        update={
-            "model": model,
-            "plan": _filled(config.plan, plan),
-            "train": _filled(config.train, train | {"placement": "fixed"}),
-            "fed": _filled(config.fed, fed),
-        }
-    )
+    sections = {
+        "model": model,
+        "plan": _fill_open_keys(config.plan, plan),
+        "train": _fill_open_keys(config.train, train),
+        "fed": _fill_open_keys(config.fed, fed),
+    }
+    return config.model_copy(update=sections)
 
 
-def _check_label_prior(config: Config, task: str) -> None:
-    if config.train.label_prior and task != "classification":
-        raise InputError(f"train.label_prior is for classes, and the task is {task}. Remove it.")
-
-
-def _filled(section: S, values: dict[str, Any]) -> S:
-    open_keys = {key: v for key, v in values.items() if key not in section.model_fields_set}
+def _fill_open_keys(section: SectionT, values: dict[str, Any]) -> SectionT:
+    """Return the section with those of `values` whose keys the user did not set."""
+    open_keys = {key: value for key, value in values.items() if key not in section.model_fields_set}
     return section.model_copy(update=open_keys)
 
 
-def _training(
-    config: Config, name: str, examples: int, untuned: bool, classes: bool
-) -> dict[str, Any]:
-    train: dict[str, Any] = {}
-    names = [kind.name for kind in config.models] or [name]
-    if any(each != "mlp" for each in names):
-        train["lr"] = 0.005 if config.model.pretrained else 0.2 if name == "lstm" else 0.02
-    if not classes:  # these losses have unbounded gradients
-        train |= {"optimizer": "adamw"} if untuned else {}
-        train["lr"] = 0.002 if untuned else train.get("lr", 0.05) / 5
+def _model_name(model: ModelConfig, shape: tuple[int, ...]) -> str:
+    if model.name != "auto":
+        return model.name
+    if len(shape) == 1 or min(shape[1:]) < MIN_SIDE_FOR_CNN:
+        return "mlp"
+    return "small-cnn"
+
+
+def _tunes_optimiser(train: TrainConfig) -> bool:
+    return bool({"lr", "momentum", "optimizer"} & train.model_fields_set)
+
+
+def _is_tuned(config: Config) -> bool:
+    """Return whether a network or a setting of SGD is named, which asks for just that."""
+    names_network = bool({"model", "models"} & config.model_fields_set)
+    return names_network or _tunes_optimiser(config.train)
+
+
+def _training(config: Config, model_name: str, examples: int, task: TaskDefaults) -> dict[str, Any]:
+    """Return the defaults of the `train` section."""
+    train = _optimiser(config, model_name, task)
     if config.data.source == "table":
         batch = int(np.clip(2 ** np.ceil(np.log2(examples / 500)), 32, 512))
-        steps = int(np.clip(8 * examples // batch, 200, 3000))
+        steps = _steps_for_epochs(8, examples, batch=batch, least=200)
         train |= {"batch": batch, "steps": steps, "weight_decay": "auto", "evaluations": 10}
-        train |= {"lr": 0.005} if untuned and not classes else {}
     elif config.data.source == "images":
-        steps = int(np.clip(10 * examples // 32, 500, 3000))
+        steps = _steps_for_epochs(10, examples, batch=32, least=500)
         train |= {"steps": steps, "weight_decay": 5e-4, "evaluations": 5}
     if config.train.optimizer == "adamw":
         train |= {"lr": 1e-4 if config.model.pretrained else 2e-3, "weight_decay": 0.05}
     return train
 
 
-def _on_features(width: int, examples: int, classes: bool) -> dict[str, Any]:
-    """For a linear model on a backbone's features, which are many and correlated."""
-    steps = int(np.clip(20 * examples // 128, 300, 3000))
-    train = {"optimizer": "sgd", "batch": 128, "steps": steps, "evaluations": 5}
-    return train | {"lr": (10 if classes else 0.5) / width, "weight_decay": "auto"}
+def _optimiser(config: Config, model_name: str, task: TaskDefaults) -> dict[str, Any]:
+    """Return the default optimiser and its rate, where they are not the schema's."""
+    if not task.bounded_gradients and not _is_tuned(config):
+        return {"optimizer": "adamw", "lr": 0.005 if config.data.source == "table" else 0.002}
+
+    names = [share.name for share in config.models] or [model_name]
+    if all(name == "mlp" for name in names):
+        rate = TrainConfig().lr
+    elif config.model.pretrained:
+        rate = 0.005
+    elif model_name == "lstm":
+        rate = 0.2
+    else:
+        rate = 0.02
+    return {"lr": rate if task.bounded_gradients else rate / 5}
 
 
-def _pools_in_part(
-    config: Config, shape: tuple[int, ...], label_counts: np.ndarray, untuned: bool, classes: bool
-) -> bool:
+def _training_on_features(width: int, examples: int, task: TaskDefaults) -> dict[str, Any]:
+    """Return the defaults for a linear model on a backbone's many, correlated features."""
+    batch = 128
+    return {
+        "optimizer": "sgd",
+        "batch": batch,
+        "steps": _steps_for_epochs(20, examples, batch=batch, least=300),
+        "evaluations": 5,
+        "lr": (10 if task.bounded_gradients else 0.5) / width,
+        "weight_decay": "auto",
+    }
+
+
+def _steps_for_epochs(epochs: int, examples: int, *, batch: int, least: int) -> int:
+    return int(np.clip(epochs * examples // batch, least, MAX_DEFAULT_STEPS))
+
+
+def _pooling(
+    config: Config, shape: tuple[int, ...], label_counts: np.ndarray, task: TaskDefaults
+) -> str:
+    """Return how `auto` pools: `partial` or `groups`. Refuse `partial` where it cannot work."""
     clients, strata = label_counts.shape
-    vectors = len(shape) == 1 and not (config.data.text or config.data.source == "sent140")
-    fits = vectors and clients <= MAX_CLIENTS and strata <= MAX_CLASSES and shape[0] <= MAX_INPUTS
-    if config.plan.pooling == "partial" and not fits:
-        raise InputError(
-            f"plan.pooling: partial takes up to {MAX_INPUTS:,} inputs without text or images, "
-            f"{MAX_CLIENTS:,} clients and {MAX_CLASSES} classes. Use groups."
-        )
+    is_small = clients <= MAX_CLIENTS and strata <= MAX_CLASSES and shape[0] <= MAX_INPUTS
+    is_possible = len(shape) == 1 and not config.data.has_text and is_small
+
+    if config.plan.pooling == "partial":
+        if config.train.loss:
+            raise InputError("plan.pooling: partial needs the task's own loss. Remove train.loss.")
+        if not is_possible:
+            raise InputError(
+                f"plan.pooling: partial takes up to {MAX_INPUTS:,} inputs without text or images, "
+                f"{MAX_CLIENTS:,} clients and {MAX_CLASSES} classes. Use groups."
+            )
     if config.plan.pooling != "auto":
-        return config.plan.pooling == "partial"
-    wanted = untuned and config.plan.features == "random" and not config.train.loss
-    return fits and wanted and (config.data.source == "table" or not classes)
+        return config.plan.pooling
+
+    is_customised = _is_tuned(config) or config.plan.features != "random" or config.train.loss
+    suits_data = config.data.source == "table" or not task.plans_by_trials
+    return "partial" if is_possible and suits_data and not is_customised else "groups"

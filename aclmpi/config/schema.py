@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from aclmpi.config.federated import FedConfig
+from aclmpi.config.sources import SOURCES, Source, sources_by_key
 from aclmpi.config.values import (
     CodeName,
     Count,
@@ -17,10 +18,11 @@ from aclmpi.config.values import (
     Section,
     Several,
     expecting,
+    one_of,
 )
 
-PUBLIC_SOURCES = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
-LEAF_SOURCES = ("femnist", "sent140")
+PUBLIC_SOURCES = tuple(name for name, each in SOURCES.items() if each.dealt)  # TRANSITION
+LEAF_SOURCES = ("femnist", "sent140")  # TRANSITION
 
 
 def _short_for(key: str) -> BeforeValidator:
@@ -61,21 +63,7 @@ class ShiftConfig(Section):
 
 
 class DataConfig(Section):
-    source: Annotated[
-        Literal[
-            "digits",
-            "mnist",
-            "fashion-mnist",
-            "cifar10",
-            "cifar100",
-            "femnist",
-            "sent140",
-            "arrays",
-            "table",
-            "images",
-        ],
-        Keyword,
-    ]
+    source: Annotated[str, Keyword, one_of(SOURCES)]
     path: Path | None = None
     evaluate: Annotated[Literal["test", "validation"], Keyword] = "test"
     crop: Count | None = None
@@ -90,7 +78,7 @@ class DataConfig(Section):
     split: Annotated[SplitConfig, _short_for("kind")] = SplitConfig()
     shift: Annotated[ShiftConfig, _short_for("kind")] = ShiftConfig()
     coarse: bool = False
-    task: Annotated[Literal["auto", "classification", "regression", "survival"], Keyword] = "auto"
+    task: Annotated[str, Keyword] = "auto"  # checked by tasks/registry.py
     label: str | None = None
     event: str | None = None
     client: str | None = None
@@ -117,22 +105,12 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        dealing = ("samples", "test_samples", "sizes", "shift")
-        owners: dict[str, tuple[str, ...]] = dict.fromkeys(dealing, PUBLIC_SOURCES)
-        owners |= dict.fromkeys(("clients", "min_size"), PUBLIC_SOURCES + LEAF_SOURCES)
-        if self.split.kind != "natural":
-            owners["split"] = PUBLIC_SOURCES
-        columns = ("label", "client", "text", "test_column", "ignore", "numeric", "categorical")
-        owners |= dict.fromkeys(
-            (*columns, "event", "subject", "missing", "decimal", "header", "sheet", "min_count"),
-            ("table",),
-        )
-        owners |= {"match_case": ("table", "images"), "tokens": ("table", "sent140")}
-        owners |= {"test_share": ("table", "images", *LEAF_SOURCES)}
-        self._only_with("source", {**owners, "coarse": ("cifar100",)})
+        takers = sources_by_key()
+        if self.split.kind == "natural":
+            del takers["split"]
+        self._only_with("source", takers)
         if self.source == "table" and not self.label:
             raise ValueError("source 'table' needs 'label', the column to predict")
-        self._check_task()
         roles = [name.casefold() for name in self.roles]
         if len(set(roles)) < len(roles):
             raise ValueError(
@@ -143,29 +121,27 @@ class DataConfig(Section):
             raise ValueError(f"'text' is '{self.text}', which another key names too; keep one")
         if self.source == "table" and self.tokens and not self.text:
             raise ValueError("'tokens' needs 'text', the column to read as text")
-        if self.source in PUBLIC_SOURCES and self.split.kind == "natural":
+        if self.about_source.dealt and self.split.kind == "natural":
             raise ValueError(f"{self.source} has no natural clients; choose another split")
-        if self.source not in PUBLIC_SOURCES + LEAF_SOURCES and self.path is None:
+        if self.about_source.needs_path and self.path is None:
             raise ValueError(f"source '{self.source}' needs 'path', where its files are")
         return self
+
+    @property
+    def about_source(self) -> Source:
+        """The source's entry in the table of sources."""
+        return SOURCES[self.source]
+
+    @property
+    def has_text(self) -> bool:
+        """Whether the examples have a text among their inputs."""
+        return bool(self.text) or self.about_source.text
 
     @property
     def roles(self) -> list[str]:
         """The columns that are no inputs, because they say something else about a row."""
         named = (self.label, self.event, self.client, self.subject, self.test_column)
         return [name for name in named if name]
-
-    def _check_task(self) -> None:
-        carriers = {"regression": ("table", "arrays", "images"), "survival": ("table", "arrays")}
-        if self.source not in carriers.get(self.task, (self.source,)):
-            raise ValueError(
-                f"source '{self.source}' has classes only; task '{self.task}' needs source "
-                f"{' or '.join(carriers[self.task])}"
-            )
-        if self.event and self.task not in ("auto", "survival"):
-            raise ValueError(f"'event' is for task 'survival', not '{self.task}'; remove one")
-        if self.task == "survival" and self.source == "table" and not self.event:
-            raise ValueError("task 'survival' needs 'event', the column that says if it happened")
 
 
 class ModelConfig(Section):

@@ -1,9 +1,18 @@
 """The kinds of value that config keys take, read as people type them."""
 
 import re
+from collections.abc import Collection
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+)
 
 
 def _number(value: Any) -> Any:
@@ -46,6 +55,18 @@ def expecting(description: str) -> WrapValidator:
             raise ValueError(f"expected {description}") from None
 
     return WrapValidator(check)
+
+
+def one_of(choices: Collection[str]) -> AfterValidator:
+    """Return a check that a word is among `choices`, for a key whose choices are in a table."""
+
+    def check(word: str) -> str:
+        if word not in choices:
+            *others, last = (f"'{choice}'" for choice in choices)
+            raise ValueError(f"expected {', '.join(others)} or {last}")
+        return word
+
+    return AfterValidator(check)
 
 
 Keyword = BeforeValidator(_word)

@@ -11,6 +11,8 @@ from aclmpi.config import DataConfig
 from aclmpi.data.schema import Range, Schema
 from aclmpi.errors import InputError
 from aclmpi.models.backbones import Framing
+from aclmpi.tasks.registry import inferred_task
+from aclmpi.tasks.task import Task
 
 MAX_CLIENTS = 20_000
 VALIDATION_SHARE = 0.2
@@ -33,6 +35,8 @@ class SourceOverrides(NamedTuple):
     text: TextEncoder | None = None
     framing: Framing | None = None  # of image files
     schema: Schema | None = None
+    # Under privacy, the split does not look at the targets, and no features are cached.
+    private: bool = False
 
 
 class Client(NamedTuple):
@@ -79,7 +83,7 @@ class LoadedClients:
     read: Reader
     movable: np.ndarray | bool  # whether every rank can read each client
     labels: list[Any] | None = None
-    task: str = "classification"
+    task: type[Task] = field(default_factory=lambda: inferred_task(from_numbers=False))
     true_groups: np.ndarray | None = None
     scaled: bool = False
     levels: Range | None = None  # of the inputs, where that is known without looking

@@ -19,12 +19,11 @@ from aclmpi.data.clients import (
 from aclmpi.data.features.drift import sample_rows, usual_ranges
 from aclmpi.data.features.encoding import Encoding
 from aclmpi.data.partitioning.folds import FOLDS, dealt_to_folds
-from aclmpi.data.targets import fitted_target, target_of
+from aclmpi.distributed.moments import pooled_moments
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
 from aclmpi.seeding import stream
-
-MAX_CLASSES = 1000
+from aclmpi.tasks.classification import MAX_CLASSES
 
 
 class Examples(NamedTuple):
@@ -129,18 +128,17 @@ def federate(
 
     def code(y: list[np.ndarray]) -> np.ndarray:
         joined = np.concatenate(y) if y else np.zeros(0)
-        return coding.coded(joined if held.labels or target else numbered(joined, labels))
+        return task.encode(numbered(joined, labels) if labels and not held.labels else joined)
 
     def read(numbers: np.ndarray) -> tuple[Examples, Examples]:
         return coded(numbers, split(numbers, source(numbers)))
 
     clients = split(mine, held.clients)
     shape = common_shape(clients, [held.names[i] for i in mine], world)
-    labels, target = [], fitted_target(held.task, [c.y_train for c in clients], world)
-    if not target:
+    labels = []
+    if held.task.has_classes:
         labels = held.labels or common_labels(clients, world)
-        check_labels(labels)
-    coding = target_of(labels, target)
+    task = held.task.fit([client.y_train for client in clients], labels, world)
     train, test = coded(mine, clients)
 
     def everyones(rows: list[Any], width: int, dtype: Any) -> np.ndarray:
@@ -152,7 +150,7 @@ def federate(
         parts = np.split(values, train.starts[1:])[:-1]
         return everyones([np.bincount(part, minlength=count) for part in parts], count, np.int64)
 
-    label_counts = counted(coding.strata(train.y), coding.count)
+    label_counts = counted(task.strata(train.y), task.stratum_count)
     test_sizes = world.allgather_rows(np.diff(test.starts), held.owners)
     # A backbone's features are rounded otherwise on another machine; their means are compared.
     exact = shape[0] - held.reader.get("backbone", {}).get("width", 0)
@@ -163,7 +161,7 @@ def federate(
 
     mean, std = np.zeros(shape[-1]), np.ones(shape[-1])
     if not held.scaled:
-        mean, std = pooled_moments(train.x.reshape(-1, shape[-1]), world)
+        mean, std = pooled_moments(train.x.reshape(-1, shape[-1]), world).as_float32()
     notes = list(held.notes)
     if untested := [held.names[i] for i in np.flatnonzero(test_sizes == 0)]:
         notes.append(f"Trained but not scored, for want of test examples: {listing(untested)}.")
@@ -173,6 +171,7 @@ def federate(
             "target occurs can be learnt."
         )
     moments = mean.tolist(), std.tolist()
+    target = task.stored()
     encoding = Encoding(config.source, labels, [*shape], *moments, config.crop, held.reader, target)
     sample = train.x[sample_rows(train.starts, int(label_counts.sum()))]
     return Federation(
@@ -246,16 +245,6 @@ def common_labels(clients: list[Client], world: World) -> list[Any]:
     return sorted(labels)
 
 
-def check_labels(labels: list[Any]) -> None:
-    if len(labels) > MAX_CLASSES:
-        raise InputError(
-            f"The labels take over {MAX_CLASSES:,} values. If they are numbers to predict, set "
-            "data.task to regression; if classes, merge them into fewer."
-        )
-    if len(labels) < 2:
-        raise InputError(f"Every label is '{labels[0]}'. Give examples of two classes or more.")
-
-
 def examples_joined(
     parts: list[tuple[np.ndarray, np.ndarray]],
     shape: tuple[int, ...],
@@ -292,16 +281,3 @@ def _all_alike(x: np.ndarray, world: World) -> bool:
     varied = any((x[start : start + 256] != x[0]).any() for start in range(0, len(x), 256))
     anywhere, firsts = zip(*world.allgather((varied, set() if varied else own)), strict=True)
     return not any(anywhere) and len(set().union(*firsts)) == 1
-
-
-def pooled_moments(values: np.ndarray, world: World) -> tuple[np.ndarray, np.ndarray]:
-    """Mean and deviation of each column, rounded so that the order of the sums cannot show."""
-    length = max(1, 2**20 // values.shape[1])
-    blocks = [values[start : start + length] for start in range(0, len(values), length)]
-    zeros = np.zeros(values.shape[1])
-    count = world.sum(np.array([len(values)]))[0]
-    mean = world.sum(sum((b.sum(0, dtype=np.float64) for b in blocks), zeros.copy())) / count
-    squares = world.sum(sum((np.square(b - mean).sum(0) for b in blocks), zeros.copy()))
-    std = np.sqrt(squares / count)
-    std[std <= 1e-7 * np.abs(mean)] = 1
-    return mean.astype(np.float32), std.astype(np.float32)

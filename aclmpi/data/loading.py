@@ -34,22 +34,25 @@ def load_clients(
     world: World,
     backbone: Backbone | None = None,
     schema: Schema | None = None,
+    private: bool = False,
 ) -> LoadedClients:
     """Collective: this rank's clients, as their source has them or as a backbone's features."""
     source = import_module(f"aclmpi.data.{SOURCES[config.source]}")
     if backbone is None:
-        return source.load(config, seed, world, SourceOverrides(schema=schema))
+        return source.load(config, seed, world, SourceOverrides(schema=schema, private=private))
     # Other ranks may see the cache, so private examples' features stay out of it.
-    cached = not world.sealed or config.source in PUBLIC_SOURCES
+    cached = not private or config.source in PUBLIC_SOURCES
     if cached and backbone.for_text:
         backbone.use_cache()
-    held = source.load(config, seed, world, _given(backbone)._replace(schema=schema))
+    held = source.load(
+        config, seed, world, _given(backbone)._replace(schema=schema, private=private)
+    )
     if not backbone.for_text:
         backbone.see(list(held.levels or usual_levels(held, world.public)))
         if cached:
             backbone.use_cache()
     held = with_features(held, backbone, world)
-    return held if world.sealed else replace(held, notes=[*held.notes, cache_note(backbone, world)])
+    return held if private else replace(held, notes=[*held.notes, cache_note(backbone, world)])
 
 
 def load_federation(

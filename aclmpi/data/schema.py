@@ -6,6 +6,8 @@ from typing import Any
 
 from aclmpi.data.names import column_key, natural_order, value_key
 from aclmpi.errors import InputError, suggest
+from aclmpi.tasks.registry import inferred_task
+from aclmpi.tasks.task import Task
 
 Range = tuple[float, float]
 
@@ -54,13 +56,17 @@ class Schema:
             raise InputError(f"privacy.schema: give '{name}' as [lowest, highest], in that order.")
         return found
 
-    def task(self, name: str, task: str) -> str:
-        """Of the target. Two neighbouring whole numbers, such as 0 and 1, are classes."""
-        if task != "auto":
-            return task
+    def task(self, name: str) -> type[Task]:
+        """Return the task that a target's entry implies.
+
+        Two neighbouring whole numbers, such as 0 and 1, are classes rather than a range.
+        """
         ends = self.range(name)
-        classes = ends is None or (abs(ends[1] - ends[0]) == 1 and ends[0].is_integer())
-        return "classification" if classes else "regression"
+        if ends is None:
+            return inferred_task(from_numbers=False)
+        low, high = ends
+        are_neighbours = abs(high - low) == 1 and low.is_integer()
+        return inferred_task(from_numbers=not are_neighbours)
 
     def classes(self, name: str, match_case: bool = False) -> tuple[list[str], list[Any]]:
         """Their keys, and the labels as the user writes them."""

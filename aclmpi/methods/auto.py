@@ -50,7 +50,8 @@ class Candidate(NamedTuple):
 def auto(statistics: ClientStatistics) -> Plan:
     if isinstance(statistics, PrivateStatistics):
         return _privately(statistics)
-    if statistics.config.plan.pooling == "partial" or statistics.federation.encoding.target:
+    task = statistics.federation.encoding.task
+    if statistics.config.plan.pooling == "partial" or not task.defaults.plans_by_trials:
         return _by_conflicts(statistics)
     return _by_trials(statistics)
 
@@ -62,7 +63,7 @@ def _privately(statistics: PrivateStatistics) -> Plan:
         groups = statistics.world.on_root(partial(noisy_groups, found))
         statistics.arrays["auto/divergence"] = statistics.divergence("conditional")
         details, note = {"divergence": "conditional"}, _conflict_note(groups)
-    prior = bool(statistics.federation.encoding.labels)
+    prior = statistics.federation.encoding.task.defaults.private_label_prior
     notes = [f"{note} Each client has its own {'label prior' if prior else 'intercept'}."]
     return Plan(groups, by_size(groups, statistics.sizes), prior, details=details, notes=notes)
 

@@ -10,6 +10,7 @@ from aclmpi.methods.registry import METHODS, method_of
 from aclmpi.plugins import brief
 from aclmpi.privacy.budget import Uses
 from aclmpi.privacy.clipping import PerExample
+from aclmpi.tasks.task import Task
 
 MAX_PLANNED = 1000
 
@@ -64,11 +65,11 @@ def check_private_model(model: nn.Module, config: Config, shape: tuple[int, ...]
             ) from None
 
 
-def budget_uses(config: Config, task: str, clients: int) -> Uses:
+def budget_uses(config: Config, task: Task, clients: int) -> Uses:
     methods = {name: method_of(name) for name in config.methods}
     needs = [method.needs(config) for method in methods.values()]
     compares = any(need.weights or need.divergence for need in needs)
-    by_labels, classes = config.plan.divergence == "label-js", task == "classification"
+    by_labels, own_prior = config.plan.divergence == "label-js", task.defaults.private_label_prior
     if compares and not by_labels and clients > MAX_PLANNED:
         raise InputError(
             f"Under privacy, plan.divergence: {config.plan.divergence} takes at most "
@@ -76,8 +77,8 @@ def budget_uses(config: Config, task: str, clients: int) -> Uses:
         )
     adapting = [name for name, need in zip(methods, needs, strict=True) if need.summaries]
     return Uses(
-        counts=(compares and by_labels) or config.train.label_prior or bool(classes and adapting),
+        counts=(compares and by_labels) or config.train.label_prior or bool(own_prior and adapting),
         divergence=compares and not by_labels,
         conflicts=bool(adapting) and clients <= MAX_PLANNED,
-        intercepts=[] if classes else adapting,
+        intercepts=[] if own_prior else adapting,
     )

@@ -11,7 +11,7 @@ from torch import nn
 
 from aclmpi.config import ModelConfig
 from aclmpi.errors import InputError
-from aclmpi.models.adapting import adapted, keep_in_place
+from aclmpi.models.adapting import LOGITS, OutputRule, adapted, keep_in_place
 from aclmpi.models.footprint import check_fits
 from aclmpi.models.networks import Shape, cnn, mlp, resnet18
 from aclmpi.models.outside import own_model, torchvision_model
@@ -53,7 +53,7 @@ def build_model(
     seed: int = 0,
     fetch: bool = True,
     text: Tokens | None = None,
-    task: str | None = "classification",
+    rule: OutputRule | None = LOGITS,
     code: Code | None = None,
 ) -> nn.Module:
     """The same initial weights on every rank. `fetch=False` leaves pretrained weights out."""
@@ -66,9 +66,9 @@ def build_model(
             model = own_model(config, shape, width, fetch, code or Code())
         else:
             # A run that stored no task for its models also had no `transform_input`.
-            config = config if task else config.model_copy(update={"pretrained": False})
+            config = config if rule else config.model_copy(update={"pretrained": False})
             model = torchvision_model(config, shape, width, fetch, list(BUILT_IN))
-        return adapted(keep_in_place(model), config.name, shape, width, task)
+        return adapted(keep_in_place(model), config.name, shape, width, rule)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,6 +18,20 @@ from aclmpi.plugins import brief
 RESHAPING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "ToCopy", "Alias")
 # Those after which not every number can come out.
 BOUNDED = ("Softmax", "LogSoftmax", "Sigmoid", "Tanh", "Relu", "Softplus", "Exp", "Hardtanh", "Abs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputRule:
+    """What becomes of a model that ends in a bounded function, such as a softmax.
+
+    If it is to give logits, that function is undone. Otherwise the model is refused.
+    """
+
+    task_name: str  # for the refusal's message
+    gives_logits: bool
+
+
+LOGITS = OutputRule(task_name="classes", gives_logits=True)
 
 
 def _log(_: nn.Module, __: Any, output: Tensor) -> Tensor:
@@ -45,10 +60,12 @@ def keep_in_place(model: nn.Module) -> nn.Module:
     return model
 
 
-def adapted(model: nn.Module, name: str, shape: Shape, width: int, task: str | None) -> nn.Module:
+def adapted(
+    model: nn.Module, name: str, shape: Shape, width: int, rule: OutputRule | None
+) -> nn.Module:
     """In training mode, and giving logits. One that would fail at its first step is refused now.
 
-    `task` is None for a stored model that was trained on its outputs as they came.
+    `rule` is None for a stored model that was trained on its outputs as they came.
     """
     still = _frozen_layers(model)
     output = _output(model.float().eval(), torch.zeros(2, *shape), name)
@@ -62,12 +79,12 @@ def adapted(model: nn.Module, name: str, shape: Shape, width: int, task: str | N
     # Positive, so that token numbers and the like stay in range.
     inputs = torch.arange(4 * math.prod(shape)).sin().abs().view(4, *shape)
     ending = _ending(output, lambda: _output(model, inputs, name))
-    if task == "classification" and ending in UNDOING:
+    if rule and rule.gives_logits and ending in UNDOING:
         model.register_forward_hook(UNDOING[ending])
-    elif task not in (None, "classification") and ending in BOUNDED:
+    elif rule and not rule.gives_logits and ending in BOUNDED:
         raise InputError(
-            f"Model {name} ends in {ending}, and for {task} it must give any number, since the "
-            "targets are standardised. Remove that last step."
+            f"Model {name} ends in {ending}, and for {rule.task_name} it must give any number, "
+            "since the targets are standardised. Remove that last step."
         )
     model.train()
     for layer in still:

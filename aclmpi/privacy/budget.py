@@ -8,7 +8,7 @@ import numpy as np
 from aclmpi.config import Config
 from aclmpi.data.features.encoding import Encoding
 from aclmpi.privacy.accounting import Release
-from aclmpi.privacy.scaling import COUNTS, HAZARD, MEANS, SPREADS, SUBJECTS
+from aclmpi.privacy.scaling import COUNTS, MEANS, SPREADS, SUBJECTS
 
 SUMMARIES = "summaries"
 SUMMARY_WIDTH = 48
@@ -53,9 +53,9 @@ def steps_for(config: Config, sizes: np.ndarray) -> int:
 
 def releases(config: Config, encoding: Encoding, sizes: np.ndarray, uses: Uses) -> list[Release]:
     assert config.privacy
-    task, by_client = encoding.coding.task, config.privacy.unit == "client"
+    task, by_client = encoding.task, config.privacy.unit == "client"
     shares = {} if config.privacy.known == "from-data" else {MEANS: 0.04, SPREADS: 0.03}
-    shares |= {HAZARD: 0.04} if task == "survival" else {}
+    shares |= task.private_releases
     needed = _summary_share(whole_noise(config), encoding, sizes)
     summarised = uses.divergence or (uses.conflicts and needed <= 2 and len(sizes) > 1)
     shares |= {SUBJECTS: 0.02} if config.data.subject and not by_client else {}
@@ -67,7 +67,7 @@ def releases(config: Config, encoding: Encoding, sizes: np.ndarray, uses: Uses) 
     turns = (config.fed.rounds, config.fed.share) if by_client else (config.train.steps, 1.0)
     for method in config.methods:
         last = {intercepts_of(method): 0.2} if method in uses.intercepts else {}
-        last |= {errors_of(method): 0.03} if task == "regression" else {}
+        last |= {errors_of(method): 0.03} if task.bins else {}
         found.append(Release(gradients_of(method), each * (1 - sum(last.values())), *turns))
         found += [Release(name, each * share) for name, share in last.items()]
     return found
@@ -75,6 +75,6 @@ def releases(config: Config, encoding: Encoding, sizes: np.ndarray, uses: Uses) 
 
 def _summary_share(noise: float, encoding: Encoding, sizes: np.ndarray) -> float:
     """That with which a conflict between two usual clients would be four times their noise."""
-    strata, width = encoding.coding.count, min(math.prod(encoding.input_shape), SUMMARY_WIDTH)
+    strata, width = encoding.task.stratum_count, min(math.prod(encoding.input_shape), SUMMARY_WIDTH)
     signal = CONFLICT * float(np.median(sizes)) ** 2 / (2 * strata * noise**2)
     return 4 * ((strata - 1) * width + 20) / signal

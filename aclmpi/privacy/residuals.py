@@ -1,7 +1,6 @@
 """What a trained model's errors tell, from one noisy sum each: intercepts, and a margin."""
 
 from collections.abc import Callable
-from statistics import NormalDist
 
 import numpy as np
 import torch
@@ -14,8 +13,7 @@ from aclmpi.tasks.task import Task
 Outputs = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 # In deviations of the target: the mean error of a model that knows nothing, and two bounds.
-USUAL_ERROR, LARGEST_ERROR, LARGEST_PULL = 0.8, 2.5, 1.2
-CURVATURES = {"regression": 0.8, "survival": 0.5}  # of a clipped loss
+USUAL_ERROR, LARGEST_ERROR = 0.8, 2.5
 
 
 def intercepts(vault: Vault, name: str, outputs: Outputs, task: Task) -> Tensor:
@@ -25,11 +23,15 @@ def intercepts(vault: Vault, name: str, outputs: Outputs, task: Task) -> Tensor:
         found, targets = outputs(*examples)
         return torch.func.grad(lambda each: task.losses(each, targets).sum())(found)[:, :1]
 
-    if (sums := vault.noisy_sum_by_client(name, pulls, 1, LARGEST_PULL)) is None:
+    if (
+        sums := vault.noisy_sum_by_client(name, pulls, 1, task.private_tuning.largest_slope)
+    ) is None:
         return torch.zeros(len(vault.units))
-    curvature = CURVATURES[task.name] * vault.units
+    curvature = task.private_tuning.clipped_curvature * vault.units
     steps = -sums[:, 0] / curvature
-    errors = (LARGEST_PULL * vault.ledger[name].noise / curvature) ** 2 + 1 / curvature
+    errors = (
+        task.private_tuning.largest_slope * vault.ledger[name].noise / curvature
+    ) ** 2 + 1 / curvature
     variety = max(np.average(steps**2 - errors, weights=(errors + 0.05) ** -2), 1e-4)
     return torch.from_numpy(steps * variety / (variety + errors))
 
@@ -38,7 +40,7 @@ def mean_error(vault: Vault, name: str, outputs: Outputs, task: Task) -> float:
     """Collective: of a number. Doubt makes it larger, so that intervals err on the wide side."""
 
     def sizes(*examples: Tensor) -> Tensor:
-        errors = (2 * task.losses(*outputs(*examples))).sqrt()
+        errors = task.error_sizes(*outputs(*examples))
         return errors.clamp(max=LARGEST_ERROR)[:, None] - LARGEST_ERROR / 2
 
     if (found := vault.noisy_mean(name, sizes, 1, LARGEST_ERROR / 2)) is None:
@@ -50,8 +52,4 @@ def mean_error(vault: Vault, name: str, outputs: Outputs, task: Task) -> float:
 
 def like(mean: float, task: Task) -> np.ndarray:
     """The histogram of a thousand normal errors of this mean size."""
-    bell = NormalDist(0, mean * (np.pi / 2) ** 0.5)
-    errors = torch.tensor([bell.inv_cdf((i + 0.5) / 1000) for i in range(1000)])
-    if not task.bins:
-        return np.zeros(0)
-    return task.histogram(task.records(errors[:, None], 0 * errors).numpy())
+    return task.normal_histogram(mean)

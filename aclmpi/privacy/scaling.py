@@ -4,7 +4,8 @@ Each estimate is drawn towards what the schema alone would suggest, as far as it
 """
 
 import math
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,17 +14,14 @@ from torch import Tensor
 
 from aclmpi.data.features.encoding import Encoding
 from aclmpi.data.schema import Range
-from aclmpi.data.targets import Numbers, Times
 from aclmpi.privacy.vault import Vault
+from aclmpi.tasks.task import NoisyMean, Task
 
-MEANS, SPREADS, HAZARD = "means", "spreads", "hazard"
+MEANS, SPREADS = "means", "spreads"
 COUNTS, SUBJECTS = "label counts", "subjects"
 # Before any data, in halves of a range: the doubt about a mean, and a mean absolute deviation.
 DOUBT, USUAL_SPREAD = 0.4, 0.3
 TARGET_WEIGHT = 2.0
-QUARTILES = [-0.6745, 0.0, 0.6745]
-# In shares of the longest time.
-PERIODS, TIMES = np.array([0, 0.05, 0.15, 0.4]), np.array([0.1, 0.25, 0.5])
 
 
 class Columns(NamedTuple):
@@ -100,7 +98,9 @@ def with_noisy_scales(encoding: Encoding, ends: Range | None, vault: Vault) -> E
     spread = np.maximum(spread, np.minimum(prior, 2 * noise + prior / 10)) * math.sqrt(math.pi / 2)
     means, stds = centre + half * mean, np.where(measured, half * spread, 1)
     target = (
-        asdict(Numbers(means[-1].item(), stds[-1].item(), QUARTILES)) if ends else encoding.target
+        encoding.task.with_scale(means[-1].item(), stds[-1].item()).stored()
+        if ends
+        else encoding.target
     )
     return replace(
         encoding,
@@ -110,31 +110,17 @@ def with_noisy_scales(encoding: Encoding, ends: Range | None, vault: Vault) -> E
     )
 
 
-def usual_times(longest: float, rates: np.ndarray | None = None) -> Times:
-    rates = np.ones(len(PERIODS)) if rates is None else rates
-    starts, times = (shares * longest for shares in (PERIODS, TIMES))
-    return Times(starts.tolist(), (rates / longest).tolist(), times.tolist(), longest)
+def with_noisy_coding(task: Task, vault: Vault) -> Task:
+    """Return the task as its own releases improve it. Every rank must call it."""
 
+    def release_mean(
+        name: str, statistic: Callable[[Tensor], Tensor], width: int, bound: float
+    ) -> NoisyMean:
+        released = vault.noisy_mean(name, lambda x, y, clients: statistic(y), width, bound)
+        assert released
+        return NoisyMean(*released, units=vault.units.sum())
 
-def noisy_times(longest: float, vault: Vault) -> Times:
-    """Collective: from each period's events, and the share of it that was followed."""
-    lengths = np.diff(PERIODS, append=1)
-
-    def statistic(_: Tensor, y: Tensor, __: Tensor) -> Tensor:
-        starts, spans = torch.tensor(np.array([PERIODS, lengths])).to(y)
-        times = y[:, :1] / longest
-        period = torch.nn.functional.one_hot((times > starts[1:]).sum(1), len(PERIODS))
-        return torch.cat([period * y[:, 1:], ((times - starts) / spans).clamp(0, 1) / 2], 1)
-
-    found = vault.noisy_mean(HAZARD, statistic, 2 * len(PERIODS), math.sqrt(2))
-    assert found
-    (events, followed), doubt = (
-        found[0].clip(0).reshape(2, -1),
-        3 * found[1] + 3 / vault.units.sum(),
-    )
-    exposure = 2 * followed * lengths
-    overall = (events.sum() + doubt) / (exposure.sum() + doubt)
-    return usual_times(longest, (events + doubt) / (exposure + doubt / overall))
+    return task.with_noisy_coding(release_mean)
 
 
 def noisy_subjects(sizes: np.ndarray, vault: Vault) -> np.ndarray:
@@ -150,25 +136,25 @@ def noisy_subjects(sizes: np.ndarray, vault: Vault) -> np.ndarray:
 
 def noisy_counts(encoding: Encoding, sizes: np.ndarray, vault: Vault) -> np.ndarray:
     """Collective: whole numbers that sum to `sizes`."""
-    coding = encoding.coding
+    task = encoding.task
 
     def statistic(_: Tensor, y: Tensor, __: Tensor) -> Tensor:
-        return torch.eye(coding.count)[coding.strata(coding.coded(y.cpu().numpy()))].to(y.device)
+        return torch.eye(task.stratum_count)[task.strata(task.encode(y.cpu().numpy()))].to(y.device)
 
     counts, noise = (
-        vault.noisy_sum_by_client(COUNTS, statistic, coding.count, 1.0),
+        vault.noisy_sum_by_client(COUNTS, statistic, task.stratum_count, 1.0),
         vault.ledger[COUNTS].noise,
     )
     assert counts is not None
     units = vault.units[:, None]
-    shares = counts / units + (1 - counts.sum(1, keepdims=True) / units) / coding.count
+    shares = counts / units + (1 - counts.sum(1, keepdims=True) / units) / task.stratum_count
     common, errors = np.average(shares, 0, vault.units**2), (noise / units) ** 2
     variety = max(
         float(np.average(((shares - common) ** 2 - errors).mean(1), 0, vault.units**2)), 1e-4
     )
     trust = variety / (variety + errors)
     # Noise must not pass for a class that never occurs.
-    floor = np.minimum(np.sqrt(trust * errors) / 3, 1 / coding.count)
+    floor = np.minimum(np.sqrt(trust * errors) / 3, 1 / task.stratum_count)
     return spread_over(np.maximum(common + trust * (shares - common), floor), sizes)
 
 

@@ -1,6 +1,6 @@
 """From a source's clients to a federation without training examples, and a vault that has them."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,20 +13,18 @@ from aclmpi.data.federation import (
     Examples,
     Federation,
     check_inputs,
-    check_labels,
     common_labels,
     common_shape,
     examples_joined,
     numbered,
-    pooled_moments,
 )
 from aclmpi.data.partitioning.folds import FOLDS, NEVER_HELD
-from aclmpi.data.targets import Numbers
+from aclmpi.distributed.moments import pooled_moments
 from aclmpi.distributed.world import World
-from aclmpi.errors import InputError
 from aclmpi.privacy import scaling
 from aclmpi.privacy.ledger import Ledger
 from aclmpi.privacy.vault import Vault
+from aclmpi.tasks.task import Task
 
 
 class Sealing:
@@ -43,23 +41,18 @@ class Sealing:
         )
         shape = common_shape(held.clients, [held.names[i] for i in mine], world)
         labels = []
-        if held.task == "classification":
-            check_labels(labels := held.labels or common_labels(held.clients, world))
+        if held.task.has_classes:
+            labels = held.labels or common_labels(held.clients, world)
 
         def uncoded(parts: list[np.ndarray]) -> np.ndarray:
-            y = (
-                np.concatenate(parts)
-                if parts
-                else np.zeros((0, 2) if held.task == "survival" else 0)
-            )
+            y = np.concatenate(parts) if parts else held.task.join_targets([])
             return (y if held.labels or not labels else numbered(y, labels)).astype(np.float64)
 
         clients = held.clients
         train = examples_joined([(c.x_train, c.y_train) for c in clients], shape, uncoded, [])
         self._test = examples_joined([(c.x_test, c.y_test) for c in clients], shape, uncoded, [])
         if self.ends:
-            column = train.y[:, 0] if held.task == "survival" else train.y
-            np.clip(column, *self.ends, out=column)
+            held.task.clip_targets(train.y, self.ends)
         sizes, test_sizes = (
             world.allgather_rows(np.diff(p.starts), held.owners) for p in (train, self._test)
         )
@@ -78,9 +71,11 @@ class Sealing:
             encoding = self._from_data(encoding, held.task)
         else:
             encoding = replace(
-                encoding, target=self._declared(held.task), bounds=list(bounds or ()) or None
+                encoding,
+                target=held.task.from_schema(labels, self.ends).stored(),
+                bounds=list(bounds or ()) or None,
             )
-        counts = scaling.spread_over(np.ones((len(sizes), encoding.coding.count)), sizes)
+        counts = scaling.spread_over(np.ones((len(sizes), encoding.task.stratum_count)), sizes)
         nothing = Examples(train.x[:0].copy(), train.y[:0].copy(), 0 * train.starts, train.folds)
         self.federation = Federation(
             names=held.names,
@@ -118,19 +113,17 @@ class Sealing:
             encoding, counts = Encoding(**stored["encoding"]), np.array(stored["label_counts"])
             vault.units = np.array(stored["units"])
         else:
-            task = encoding.coding.task
             if scaling.SUBJECTS in ledger:  # every mean is over them, so they come first
                 vault.units = scaling.noisy_subjects(sizes, vault)
             if scaling.MEANS in ledger:
                 encoding = scaling.with_noisy_scales(
-                    encoding, ends if task == "regression" else None, vault
+                    encoding, ends if encoding.task.is_scaled_with_inputs else None, vault
                 )
-            if scaling.HAZARD in ledger:
-                times = scaling.noisy_times(encoding.target["longest"], vault)
-                encoding = replace(encoding, target=asdict(times))
+            task = scaling.with_noisy_coding(encoding.task, vault)
+            encoding = replace(encoding, target=task.stored())
             if scaling.COUNTS in ledger:
                 counts = scaling.noisy_counts(encoding, sizes, vault)
-        coded = encoding.coding.coded
+        coded = encoding.task.encode
         # Where the ranks are trusted, the engine trains as usual, and its updates pass the vault.
         shown = train if self.by_client else federation.train
         shown = shown._replace(y=coded(shown.y), folds=np.full(len(shown.y), NEVER_HELD, np.int8))
@@ -140,27 +133,11 @@ class Sealing:
             federation, train=shown, test=test, encoding=encoding, label_counts=counts
         ), vault
 
-    def _declared(self, task: str) -> dict[str, Any]:
-        if not self.ends:
-            return {}
-        if task == "survival":
-            return asdict(scaling.usual_times(self.ends[1]))
-        return asdict(
-            Numbers(sum(self.ends) / 2, (self.ends[1] - self.ends[0]) / 5, scaling.QUARTILES)
-        )
-
-    def _from_data(self, encoding: Encoding, task: str) -> Encoding:
+    def _from_data(self, encoding: Encoding, task: type[Task]) -> Encoding:
         x, y, measured = self._train.x, self._train.y, scaling.columns_of(encoding).measured
         mean, std = np.array([encoding.mean, encoding.std])
         if count := len(measured):
-            found = pooled_moments(x[..., :count].reshape(-1, count), self.world)
+            found = pooled_moments(x[..., :count].reshape(-1, count), self.world).as_float32()
             mean[:count], std[:count] = found[0], np.where(measured, found[1], 1)
-        target = {}
-        if task == "regression":
-            middle, spread = pooled_moments(y[:, None], self.world)
-            target = asdict(Numbers(float(middle[0]), float(spread[0]), scaling.QUARTILES))
-        elif task == "survival":
-            if not (longest := float(self.world.max(np.array([y[:, 0].max(initial=0)]))[0])):
-                raise InputError("Every training time is 0. Check the column of the time.")
-            target = asdict(scaling.usual_times(longest))
+        target = task.from_public_targets(y, encoding.labels, self.world).stored()
         return replace(encoding, mean=mean.tolist(), std=std.tolist(), target=target)

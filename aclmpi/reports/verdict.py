@@ -77,15 +77,8 @@ def _level(scores: Scores, method: str) -> list[str]:
     beside = [scores.metrics[name] for name in scores.task.beside.get(lead.name, ())]
     more = ", ".join(f"{m.title} {m.text(scores.mean(method, m))}" for m in beside)
     lines = [f"With {method}, mean {lead.title} is {lead.text(mean)}{f' ({more})' * bool(more)}."]
-    if accuracy := run.methods[method].get("accuracy"):
-        counts = run.label_counts[scores.tests.sizes > 0]
-        if accuracy < (blind := (counts.max(1) / counts.sum(1)).mean()) + 0.01:
-            lines.append(
-                f"Always answering a client's most frequent class would score about {blind:.1%}, "
-                f"so an accuracy of {accuracy:.1%} does not show that the model finds the rarer "
-                "classes."
-            )
-    return lines
+    counts = run.label_counts[scores.tests.sizes > 0]
+    return lines + scores.task.caveats(run.methods[method], counts)
 
 
 def _comparison(scores: Scores, other: str, gains: Gains) -> str:

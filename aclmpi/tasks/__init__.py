@@ -1,1 +1,1 @@
-"""What is predicted: its loss, its scores and the columns of a prediction."""
+"""What is predicted. A task owns its targets, loss, defaults, metrics, figures and export."""

@@ -1,58 +1,121 @@
 """Predicting one of some classes, from a logit for each."""
 
+import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from aclmpi.tasks.base import PlainTask
+from aclmpi.config import TrainConfig
+from aclmpi.config.defaults import TaskDefaults
+from aclmpi.distributed.world import World
+from aclmpi.errors import InputError
+from aclmpi.models.adapting import OutputRule
+from aclmpi.tasks import class_metrics
 from aclmpi.tasks.metrics import Estimate, Metric, mean_of
+from aclmpi.tasks.task import (
+    Diagnostic,
+    PrivateTuning,
+    Range,
+    TargetFault,
+    Task,
+    weighted_mean,
+)
 
 # A record's columns. With few enough classes, the probability of each follows.
 CORRECT, TARGET, LOSS, CONFIDENCE, PROBABILITIES = range(5)
+
+MAX_CLASSES = 1000
 MAX_RANKED_CLASSES = 20
-# Of clients times classes, each of which takes a ranking of its own.
+# The most clients times classes that are ranked one by one, for AUROC and AUPRC.
 MAX_RANKINGS = 2000
-CALIBRATION_BINS = 10
-# Where one class has this share, accuracy says little.
-LOPSIDED = 2 / 3
+# Where one class has this share of the examples, accuracy says little.
+LOPSIDED_SHARE = 2 / 3
+# An accuracy must beat that of the most frequent class by this much to mean anything.
+MIN_ACCURACY_LEAD = 0.01
 
 
-class Classification(PlainTask):
-    name, curve = "classification", "accuracy"
-    beside: Mapping[str, tuple[str, ...]] = MappingProxyType(
-        {"log_loss": ("auroc", "balanced_accuracy")}
+class Classification(Task):
+    """Classes, coded by their place among `classes`. The loss is the cross-entropy."""
+
+    name = "classification"
+    has_classes = True
+    defaults = TaskDefaults(
+        divergence="label-js",
+        private_divergence="label-js",
+        bounded_gradients=True,
+        plans_by_trials=True,
+        private_label_prior=True,
     )
+    curve = "accuracy"
+    curve_is_percent = True
+    beside = MappingProxyType({"log_loss": ("auroc", "balanced_accuracy")})
+    score_type = bool
+    export_name = "probabilities"
+    private_tuning = PrivateTuning(weight_length=3.0, clipping_range=(0.5, 1.4))
 
     def __init__(self, classes: list[Any]) -> None:
-        self.classes, self.width = classes, len(classes)
+        _check_class_count(classes)
+        self.classes = classes
+        self.width = len(classes)
+        self.stratum_count = len(classes)
+        # How many probabilities a record keeps.
         self.ranked = self.width if self.width <= MAX_RANKED_CLASSES else 0
         self.record_width = PROBABILITIES + self.ranked
-        most = MAX_RANKINGS / self.width if self.width > 2 else math.inf
-        self.metrics = [
-            Metric("accuracy", "accuracy", lambda r: mean_of(r[:, CORRECT]), percent=True),
-            Metric("log_loss", "log loss", lambda r: mean_of(r[:, LOSS]), False, (0, math.inf)),
-            Metric("auroc", "AUROC", partial(self._each_class, _auroc), max_clients=most),
-            Metric("auprc", "AUPRC", partial(self._each_class, _auprc), max_clients=most),
-            Metric("balanced_accuracy", "balanced accuracy", _balanced_accuracy, percent=True),
-            Metric("calibration_error", "calibration error", self._calibration_error, False),
-        ]
+        self.metrics = self._make_metrics()
+
+    @classmethod
+    def find_faults(cls, targets: np.ndarray) -> list[TargetFault]:
+        fractions = targets != np.trunc(targets)
+        return [TargetFault(fractions, "fractions, which are no classes,", "A class is whole.")]
+
+    @classmethod
+    def coarse_classes(
+        cls, parts: list[np.ndarray], class_count: int, world: World
+    ) -> tuple[list[np.ndarray], int]:
+        return parts, class_count
+
+    @classmethod
+    def fit(cls, parts: list[np.ndarray], classes: list[Any], world: World) -> Self:
+        return cls(classes)
+
+    @classmethod
+    def from_stored(cls, classes: list[Any], fields: Mapping[str, Any]) -> Self:
+        return cls(classes)
+
+    @classmethod
+    def from_schema(cls, classes: list[Any], ends: Range | None) -> Self:
+        return cls(classes)
+
+    @classmethod
+    def from_public_targets(cls, targets: np.ndarray, classes: list[Any], world: World) -> Self:
+        return cls(classes)
+
+    def encode(self, targets: np.ndarray) -> np.ndarray:
+        return targets.astype(np.int64)
+
+    def strata(self, coded: np.ndarray) -> np.ndarray:
+        return coded
 
     def describe(self) -> str:
         return f"{self.width} classes"
 
-    def lead(self, label_counts: np.ndarray) -> str:
-        lopsided = label_counts.sum(0).max() >= LOPSIDED * label_counts.sum()
-        return "log_loss" if lopsided else "accuracy"
+    def check_train_config(self, config: TrainConfig) -> None:
+        """Refuse nothing: every setting of `train` suits classes."""
+
+    @property
+    def output_rule(self) -> OutputRule:
+        return OutputRule(task_name=self.name, gives_logits=True)
 
     def offsets(self, counts: np.ndarray) -> np.ndarray:
-        """Log frequencies, of the counts + 0.5."""
-        return np.log((counts + 0.5) / (counts + 0.5).sum(-1, keepdims=True)).astype(np.float32)
+        """Return the logarithm of each class's frequency, with half an example added to each."""
+        smoothed = counts + 0.5
+        return np.log(smoothed / smoothed.sum(-1, keepdims=True)).astype(np.float32)
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return nn.functional.cross_entropy(outputs, targets, reduction="none")
@@ -62,81 +125,151 @@ class Classification(PlainTask):
 
     def records(self, outputs: Tensor, targets: Tensor) -> Tensor:
         chances = outputs.softmax(1)
-        first = (outputs.argmax(1) == targets, targets, self.losses(outputs, targets))
-        return torch.column_stack([*first, chances.amax(1), chances[:, : self.ranked]])
+        correct = outputs.argmax(1) == targets
+        losses = self.losses(outputs, targets)
+        confidence = chances.amax(1)
+        return torch.column_stack([correct, targets, losses, confidence, chances[:, : self.ranked]])
 
-    def columns(
-        self, outputs: Tensor, margins: np.ndarray, at: Sequence[float], notes: list[str]
-    ) -> dict[str, Any]:
-        chances = zip(self.classes, outputs.softmax(1).numpy().T, strict=True)
-        labels = [self.classes[number] for number in outputs.argmax(1).tolist()]
-        return {"prediction": labels} | {f"p({label})": column for label, column in chances}
+    def lead(self, label_counts: np.ndarray) -> str:
+        commonest = label_counts.sum(0).max()
+        if commonest >= LOPSIDED_SHARE * label_counts.sum():
+            return "log_loss"
+        return "accuracy"
+
+    def headline_results(self, summaries: Mapping[str, Any]) -> dict[str, Any]:
+        accuracy = summaries["accuracy"]
+        return {"accuracy": accuracy["mean"], "per_client": accuracy["per_client"]}
+
+    def caveats(self, results: Mapping[str, Any], label_counts: np.ndarray) -> list[str]:
+        accuracy = results["accuracy"]
+        by_commonest_class = (label_counts.max(1) / label_counts.sum(1)).mean()
+        if not accuracy or accuracy >= by_commonest_class + MIN_ACCURACY_LEAD:
+            return []
+        return [
+            "Always answering a client's most frequent class would score about "
+            f"{by_commonest_class:.1%}, so an accuracy of {accuracy:.1%} does not show that the "
+            "model finds the rarer classes."
+        ]
+
+    def diagnostics(self, records: Mapping[str, np.ndarray]) -> list[Diagnostic]:
+        from aclmpi.tasks.figures.classes import draw_calibration, draw_rankings
+
+        if self.width == 2:
+            ranked_classes = np.array([1])
+            ranked_words = f"for '{self.classes[1]}'"
+            forecast_words = f"'{self.classes[1]}'"
+        else:
+            ranked_classes = np.arange(self.ranked)
+            ranked_words = "each class against the others"
+            forecast_words = "the predicted class"
+
+        first = next(iter(records.values()))
+        truth = (first[:, [TARGET]] == ranked_classes).ravel()
+        chances = {
+            method: own[:, PROBABILITIES + ranked_classes].ravel()
+            for method, own in records.items()
+        }
+        forecasts = {method: self.forecasts(own) for method, own in records.items()}
+        return [
+            *draw_rankings(truth, chances, ranked_words),
+            draw_calibration(forecasts, forecast_words),
+        ]
 
     def forecasts(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Chances, and whether each came true: of the second of two classes, or of the answer."""
+        """Return some chances, and whether each came true.
+
+        They are the chances of the second of two classes, or else of the model's answer.
+        """
         if self.width == 2:
             return records[:, PROBABILITIES + 1], records[:, TARGET]
         return records[:, CONFIDENCE], records[:, CORRECT]
 
+    def columns(
+        self, outputs: Tensor, margins: np.ndarray, at: Sequence[float], notes: list[str]
+    ) -> dict[str, Any]:
+        answers = [self.classes[number] for number in outputs.argmax(1).tolist()]
+        columns: dict[str, Any] = {"prediction": answers}
+        for label, chances in zip(self.classes, self.probabilities(outputs).T, strict=True):
+            columns[f"p({label})"] = chances
+        return columns
+
+    def probabilities(self, outputs: Tensor) -> np.ndarray:
+        return outputs.softmax(1).numpy()
+
+    def mix_outputs(self, outputs: Iterable[Tensor], sizes: np.ndarray) -> Tensor:
+        chances = weighted_mean((each.softmax(1) for each in outputs), sizes)
+        return chances.clamp(min=1e-30).log()
+
+    def export_output(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(1)
+
+    def export_metadata(self) -> dict[str, str]:
+        return super().export_metadata() | {"classes": json.dumps(self.classes)}
+
+    def _make_metrics(self) -> list[Metric]:
+        max_clients = math.inf if self.width == 2 else MAX_RANKINGS / self.width
+        auroc = partial(self._mean_over_classes, class_metrics.auroc)
+        auprc = partial(self._mean_over_classes, class_metrics.auprc)
+        return [
+            Metric("accuracy", "accuracy", _accuracy, percent=True),
+            Metric("log_loss", "log loss", _log_loss, higher_is_better=False, bounds=(0, math.inf)),
+            Metric("auroc", "AUROC", auroc, max_clients=max_clients),
+            Metric("auprc", "AUPRC", auprc, max_clients=max_clients),
+            Metric("balanced_accuracy", "balanced accuracy", _balanced_accuracy, percent=True),
+            Metric(
+                "calibration_error",
+                "calibration error",
+                self._calibration_error,
+                higher_is_better=False,
+            ),
+        ]
+
     def _calibration_error(self, records: np.ndarray) -> Estimate | None:
-        """The mean gap between chance and frequency, over bins of equal width."""
         chances, outcomes = self.forecasts(records)
         if np.isnan(chances).any():
             return None
-        bins = (chances * CALIBRATION_BINS).astype(np.int64).clip(max=CALIBRATION_BINS - 1)
-        return mean_of(np.sign(np.bincount(bins, outcomes - chances))[bins] * (outcomes - chances))
+        return class_metrics.calibration_error(chances, outcomes)
 
-    def _each_class(
+    def _mean_over_classes(
         self, ranking: Callable[[np.ndarray, np.ndarray], Estimate], records: np.ndarray
     ) -> Estimate | None:
-        """Of the second of two classes; or the mean over the classes present, each against all."""
+        """Return a ranking metric of the second of two classes; or with more classes, its mean
+        over those that occur, each against all others."""
         present = np.unique(records[:, TARGET])
         if not self.ranked or len(present) < 2 or np.isnan(present).any():
             return None
-        found = [
+        positives = present[1:] if self.width == 2 else present
+        estimates = [
             ranking(records[:, TARGET] == number, records[:, PROBABILITIES + int(number)])
-            for number in present[self.width == 2 :]
+            for number in positives
         ]
-        values, influences = zip(*found, strict=True)
-        return Estimate(float(np.mean(values)), np.mean(influences, 0))
+        value = np.mean([estimate.value for estimate in estimates])
+        influence = np.mean([estimate.influence for estimate in estimates], 0)
+        return Estimate(float(value), influence)
 
 
-def _auroc(positive: np.ndarray, chances: np.ndarray) -> Estimate:
-    """The influences are DeLong's."""
-    from sklearn.metrics import roc_auc_score
-
-    def above(others: np.ndarray) -> np.ndarray:
-        ordered = np.sort(others)
-        ends = np.searchsorted(ordered, chances) + np.searchsorted(ordered, chances, "right")
-        return ends / 2 / len(others)
-
-    value, share = float(roc_auc_score(positive, chances)), positive.mean()
-    beaten, beating = above(chances[~positive]), 1 - above(chances[positive])
-    return Estimate(
-        value, np.where(positive, (beaten - value) / share, (beating - value) / (1 - share))
-    )
+def _check_class_count(classes: list[Any]) -> None:
+    if len(classes) > MAX_CLASSES:
+        raise InputError(
+            f"The labels take over {MAX_CLASSES:,} values. If they are numbers to predict, set "
+            "data.task to regression; if classes, merge them into fewer."
+        )
+    if len(classes) < 2:
+        raise InputError(f"Every label is '{classes[0]}'. Give examples of two classes or more.")
 
 
-def _auprc(positive: np.ndarray, chances: np.ndarray) -> Estimate:
-    """Average precision. An example also moves the precision at each positive below it."""
-    from sklearn.metrics import average_precision_score
+def _accuracy(records: np.ndarray) -> Estimate:
+    return mean_of(records[:, CORRECT])
 
-    value, own = float(average_precision_score(positive, chances)), np.sort(chances[positive])
-    flagged = len(chances) - np.searchsorted(np.sort(chances), own)
-    precisions = (len(own) - np.searchsorted(own, own)) / flagged
-    below = np.searchsorted(own, chances, "right")
-    raised, lowered = (np.append(0, np.cumsum(top / flagged))[below] for top in (1, precisions))
-    influence = positive * (precisions[below - 1] - value + raised) - lowered
-    return Estimate(value, influence / positive.mean())
+
+def _log_loss(records: np.ndarray) -> Estimate:
+    return mean_of(records[:, LOSS])
 
 
 def _balanced_accuracy(records: np.ndarray) -> Estimate | None:
-    from sklearn.metrics import balanced_accuracy_score
-
     if np.isnan(records[:, TARGET]).any():
         return None
-    _, classes, counts = np.unique(records[:, TARGET], return_inverse=True, return_counts=True)
-    correct = records[:, CORRECT]
-    value = balanced_accuracy_score(classes, np.where(correct > 0, classes, -1))
-    errors = correct - (np.bincount(classes, correct) / counts)[classes]
-    return Estimate(float(value), errors * len(records) / counts[classes] / len(counts))
+    return class_metrics.balanced_accuracy(records[:, TARGET], records[:, CORRECT])
+
+
+TASK = Classification

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aclmpi.data.features.encoding import Encoding
 from aclmpi.storage.folder import RunFolder
 from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.gains import Gains, paired_gains
 from aclmpi.tasks.metrics import Metric, TestSet, summary
-from aclmpi.tasks.task import Task, task_of, widened
+from aclmpi.tasks.registry import stored_task
+from aclmpi.tasks.task import Task, widened
 
 
 class Scored(NamedTuple):
@@ -33,13 +33,7 @@ def results_of(task: Task, scored: Scored, tests: TestSet, every: bool = True) -
     """A method's scores in results.json: by `every` metric, or by the first."""
     records, metrics = _whole(task, scored, tests), task.metrics[: None if every else 1]
     found = {metric.name: summary(metric, records, tests) for metric in metrics}
-    if accuracy := found.get("accuracy"):
-        return {
-            "accuracy": accuracy["mean"],
-            "per_client": accuracy["per_client"],
-            "metrics": found,
-        }
-    return {"metrics": found}
+    return task.headline_results(found) | {"metrics": found}
 
 
 def store_scores(
@@ -50,7 +44,7 @@ def store_scores(
     if tests is None:
         folder.write_arrays("records.npz", {f"{m}/errors": s.errors for m, s in methods.items()})
         return
-    kind = bool if task.curve == "accuracy" else np.float32
+    kind = task.score_type
     folder.write_arrays("scores.npz", {m: s.records[:, 0].astype(kind) for m, s in methods.items()})
     arrays = {} if tests.subjects is None else {"subjects": tests.subjects}
     for method, (records, errors) in methods.items():
@@ -62,7 +56,8 @@ class Scores:
     """Of a finished run. One of format 1 has accuracy alone."""
 
     def __init__(self, run: StoredRun) -> None:
-        self.run, self.task = run, task_of(Encoding(**run.record["encoding"]))
+        encoding = run.record["encoding"]
+        self.run, self.task = run, stored_task(encoding["labels"], encoding.get("target", {}))
         self.complete = "task" in run.results
         self.metrics = {metric.name: metric for metric in self.task.metrics}
         self.first = self.task.metrics[0]

@@ -5,21 +5,32 @@ to the logarithm of all clients' rate; its second tilts that from the early peri
 The likelihood is then a sum over examples, which Cox's partial likelihood is not.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from aclmpi.data.targets import Times
-from aclmpi.tasks.base import PlainTask
-from aclmpi.tasks.concordance import concordance
+from aclmpi.config import DataConfig
+from aclmpi.config.defaults import TaskDefaults
+from aclmpi.distributed.world import World
+from aclmpi.errors import InputError
+from aclmpi.tasks import periods
 from aclmpi.tasks.metrics import Estimate, Metric, mean_of
+from aclmpi.tasks.periods import Times
+from aclmpi.tasks.survival_metrics import brier_errors, concordance
+from aclmpi.tasks.task import Diagnostic, PrivateTuning, Range, ReleaseMean, TargetFault, Task
 
 # A record's columns.
 LOSS, TIME, EVENT, RISK, TILT = range(5)
+OUTPUTS = slice(RISK, TILT + 1)
+# The strata are early events (0), late events (1), and this one.
+CENSORED = 2
+
 # The tilt's effect on the last period. It is small, so that hazards stay nearly proportional.
 TILT_REACH = 0.3
 # Above this log hazard ratio, the hazard grows in a straight line, so that no step overflows.
@@ -29,36 +40,135 @@ STEEPEST = 6.0
 LEAST_EXPOSURE = 1e-3
 
 
-class Survival(PlainTask):
-    name, width, record_width = "survival", 2, 5
-    beside: Mapping[str, tuple[str, ...]] = MappingProxyType({"concordance": ("brier",)})
+class Hazards(NamedTuple):
+    """A model's hazards for some examples, each up to a time."""
+
+    log_ratios: Tensor  # (examples, periods), against all clients' rate
+    cumulative: Tensor
+    period: Tensor  # in which the time falls
+
+
+class Survival(Task):
+    """A target is a time, and 1 if the event came then or 0 if follow-up ended."""
+
+    name = "survival"
+    sources = ("table", "arrays")
+    has_event = True
+    defaults = TaskDefaults()
+    beside = MappingProxyType({"concordance": ("brier",)})
+    export_name = "risk"
+    private_releases = MappingProxyType({periods.HAZARD_RELEASE: 0.04})
+    private_tuning = PrivateTuning(
+        weight_length=1.0, clipping_range=(0.7, 1.5), clipped_curvature=0.5
+    )
+    width = 2
+    record_width = 5
+    stratum_count = 3
 
     def __init__(self, target: Times) -> None:
-        self.target, count = target, len(target.starts)
-        tilts = np.linspace(-TILT_REACH, TILT_REACH, count) * (count > 1)
-        lengths = np.diff(target.starts, append=np.inf)
-        self._periods = {
-            "cpu": torch.tensor(np.array([target.starts, lengths, target.rates, tilts]))
-        }
+        self.target = target
+        self.classes = []
+        self._periods_by_device = {"cpu": _period_table(target)}
         rounded = {float(f"{time:.2g}") for time in target.quartiles}
+        # The times for which predictions and the Brier score are given by default.
         self.times = sorted(rounded - {0}) or [target.longest]
         self.metrics = [
-            Metric("concordance", "concordance", lambda r: concordance(*r[:, TIME:TILT].T)),
-            Metric("brier", "Brier score", self._brier, False),
+            Metric("concordance", "concordance", _concordance),
+            Metric("brier", "Brier score", self._brier, higher_is_better=False),
         ]
 
-    def describe(self) -> str:
-        return "survival"
+    @classmethod
+    def check_data_config(cls, config: DataConfig) -> None:
+        super().check_data_config(config)
+        if config.source == "table" and not config.event:
+            raise InputError(
+                "data: task 'survival' needs 'event', the column that says if it happened."
+            )
+
+    @classmethod
+    def find_faults(cls, targets: np.ndarray) -> list[TargetFault]:
+        times, events = targets.T
+        return [
+            TargetFault(times < 0, "a negative time", "A time cannot be negative."),
+            TargetFault(
+                ~np.isin(events, (0, 1)), "an event other than 0 or 1", "An event is 0 or 1."
+            ),
+        ]
+
+    @classmethod
+    def coarse_classes(
+        cls, parts: list[np.ndarray], class_count: int, world: World
+    ) -> tuple[list[np.ndarray], int]:
+        """Return whether each event happened."""
+        return [part[:, 1].astype(np.int64) for part in parts], 2
+
+    @classmethod
+    def fit(cls, parts: list[np.ndarray], classes: list[Any], world: World) -> Self:
+        times, events = cls.join_targets(parts).astype(np.float32).T
+        return cls(periods.fit_periods(times, events > 0, world))
+
+    @classmethod
+    def from_stored(cls, classes: list[Any], fields: Mapping[str, Any]) -> Self:
+        return cls(Times(**fields))
+
+    def stored_fields(self) -> dict[str, Any]:
+        return asdict(self.target)
+
+    @classmethod
+    def from_schema(cls, classes: list[Any], ends: Range | None) -> Self:
+        assert ends is not None
+        _, longest = ends
+        return cls(periods.fixed_periods(longest))
+
+    @classmethod
+    def from_public_targets(cls, targets: np.ndarray, classes: list[Any], world: World) -> Self:
+        longest = periods.longest_time(targets[:, 0], world)
+        if not longest:
+            raise InputError("Every training time is 0. Check the column of the time.")
+        return cls(periods.fixed_periods(longest))
+
+    @classmethod
+    def clip_targets(cls, targets: np.ndarray, ends: Range) -> None:
+        super().clip_targets(targets[:, 0], ends)
+
+    def with_noisy_coding(self, release_mean: ReleaseMean) -> Self:
+        return type(self)(periods.noisy_periods(self.target.longest, release_mean))
+
+    def encode(self, targets: np.ndarray) -> np.ndarray:
+        return targets.reshape(-1, 2).astype(np.float32)
+
+    def strata(self, coded: np.ndarray) -> np.ndarray:
+        times, events = coded.T
+        _, median, _ = self.target.quartiles
+        return np.where(events > 0, times > np.float32(median), CENSORED)
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        ratios, hazards, period = self._hazards(outputs, targets[:, 0], LEAST_EXPOSURE)
-        return hazards - targets[:, 1] * ratios.gather(1, period[:, None])[:, 0]
+        hazards = self._hazards(outputs, targets[:, 0], least_exposure=LEAST_EXPOSURE)
+        log_ratio_at_end = hazards.log_ratios.gather(1, hazards.period[:, None])[:, 0]
+        return hazards.cumulative - targets[:, 1] * log_ratio_at_end
 
     def curvatures(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self._hazards(outputs, targets[:, 0], LEAST_EXPOSURE)[1]
+        return self._hazards(outputs, targets[:, 0], least_exposure=LEAST_EXPOSURE).cumulative
 
     def records(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return torch.column_stack([self.losses(outputs, targets), targets, outputs])
+
+    def diagnostics(self, records: Mapping[str, np.ndarray]) -> list[Diagnostic]:
+        from aclmpi.tasks.figures.risk_groups import draw_risk_groups
+
+        method, own = next(iter(records.items()))
+        figure = draw_risk_groups(
+            method,
+            times=own[:, TIME],
+            happened=own[:, EVENT] > 0,
+            outputs=own[:, OUTPUTS],
+            chances=self.chances,
+        )
+        return [figure]
+
+    def check_times(self, times: Sequence[float]) -> None:
+        if not all(0 <= time < math.inf for time in times):
+            raise InputError("--at takes times from 0 up, in the unit of the training data's.")
 
     def readout(self, outputs: Tensor) -> Tensor:
         return outputs[:, :1]
@@ -71,40 +181,57 @@ class Survival(PlainTask):
                 f"No training row was followed beyond {self.target.longest:g}. After that, the "
                 "hazard is taken to stay as it was."
             )
-        curves = {
-            f"s({time:.10g})": self.chances(outputs, time).numpy() for time in at or self.times
-        }
-        return {"risk": outputs[:, 0].numpy()} | curves
+        columns = {"risk": outputs[:, 0].numpy()}
+        for time in at or self.times:
+            columns[f"s({time:.10g})"] = self.chances(outputs, time).numpy()
+        return columns
+
+    def export_output(self, outputs: Tensor) -> Tensor:
+        return self.readout(outputs)[:, 0]
 
     def chances(self, outputs: Tensor, time: float) -> Tensor:
-        """Of no event by `time`."""
-        return torch.exp(-self._hazards(outputs, torch.full_like(outputs[:, 0], time), 0.0)[1])
+        """Return each example's chance of having had no event by `time`."""
+        times = torch.full_like(outputs[:, 0], time)
+        return torch.exp(-self._hazards(outputs, times, least_exposure=0.0).cumulative)
 
-    def _hazards(self, outputs: Tensor, times: Tensor, least: float) -> tuple[Tensor, ...]:
-        """Log hazard ratios (n, periods), the cumulative hazard at `times`, and their periods."""
-        if (device := str(outputs.device)) not in self._periods:
-            self._periods[device] = self._periods["cpu"].to(device)
-        starts, lengths, rates, tilts = self._periods[device].to(outputs.dtype)
-        ratios = outputs[:, :1] + outputs[:, 1:] * tilts
-        factors = ratios.clamp(max=STEEPEST).exp() * (1 + (ratios - STEEPEST).relu())
-        exposure = torch.minimum((times[:, None] - starts).clamp(min=0), lengths) * rates
-        hazards = (factors * exposure).sum(1) + least * factors[:, 0]
-        return ratios, hazards, (times[:, None] > starts[1:]).sum(1)
+    def _hazards(self, outputs: Tensor, times: Tensor, *, least_exposure: float) -> Hazards:
+        device = str(outputs.device)
+        if device not in self._periods_by_device:
+            self._periods_by_device[device] = self._periods_by_device["cpu"].to(device)
+        starts, lengths, rates, tilts = self._periods_by_device[device].to(outputs.dtype)
+
+        log_ratios = outputs[:, :1] + outputs[:, 1:] * tilts
+        ratios = log_ratios.clamp(max=STEEPEST).exp() * (1 + (log_ratios - STEEPEST).relu())
+        time_in_period = torch.minimum((times[:, None] - starts).clamp(min=0), lengths)
+        usual_hazards = time_in_period * rates
+        cumulative = (ratios * usual_hazards).sum(1) + least_exposure * ratios[:, 0]
+        period = (times[:, None] > starts[1:]).sum(1)
+        return Hazards(log_ratios, cumulative, period)
 
     def _brier(self, records: np.ndarray) -> Estimate | None:
-        """Graf's, weighted by the chance of being followed so long; the mean over those of the
-        default times that some example was followed beyond."""
-        times, events = records[:, TIME], records[:, EVENT] > 0
-        followed, errors = kaplan_meier(times, ~events), []
-        weights = events / np.maximum(followed(np.nextafter(times, -1)), 1e-12)
-        for time in (time for time in self.times if time < times.max()):
-            chances = self.chances(torch.from_numpy(records[:, RISK : TILT + 1]), time).numpy()
-            later = (1 - chances) ** 2 / followed(np.array(time))
-            errors.append(np.where(times > time, later, weights * chances**2))
-        return mean_of(np.mean(errors, 0)) if errors else None
+        """Return the mean Brier score over the default times that follow-up went beyond."""
+        times = records[:, TIME]
+        outputs = torch.from_numpy(records[:, OUTPUTS])
+        chances = {
+            horizon: self.chances(outputs, horizon).numpy()
+            for horizon in self.times
+            if horizon < times.max()
+        }
+        if not chances:
+            return None
+        return mean_of(brier_errors(times, records[:, EVENT] > 0, chances))
 
 
-def kaplan_meier(times: np.ndarray, happened: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    from scipy.stats import CensoredData, ecdf
+def _period_table(target: Times) -> Tensor:
+    """Return the periods' starts, lengths, rates and tilts, as the rows of one tensor."""
+    count = len(target.starts)
+    tilts = np.linspace(-TILT_REACH, TILT_REACH, count) if count > 1 else np.zeros(1)
+    lengths = np.diff(target.starts, append=np.inf)
+    return torch.tensor(np.array([target.starts, lengths, target.rates, tilts]))
 
-    return ecdf(CensoredData.right_censored(times, ~happened)).sf.evaluate
+
+def _concordance(records: np.ndarray) -> Estimate | None:
+    return concordance(records[:, TIME], records[:, EVENT], records[:, RISK])
+
+
+TASK = Survival

@@ -189,7 +189,7 @@ def test_mixed_encodings_are_refused():
 
 def test_a_label_with_many_values_is_a_number_unless_said_otherwise():
     save(ROWS)
-    assert [loaded(label=label).encoding.coding.task for label in ("dose", "age")] == [
+    assert [loaded(label=label).encoding.task.name for label in ("dose", "age")] == [
         "regression"
     ] * 2
     assert len(loaded(label="age", categorical=["age"]).encoding.labels) > 20

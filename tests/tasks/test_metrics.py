@@ -5,13 +5,14 @@ from lifelines.utils import concordance_index
 from scipy.special import expit
 from sklearn import metrics as sk
 
-from aclmpi.data.targets import Numbers, Times
 from aclmpi.tasks import metrics
 from aclmpi.tasks.classification import Classification
-from aclmpi.tasks.concordance import concordance
 from aclmpi.tasks.gains import paired_gains
+from aclmpi.tasks.numeric import Numbers
+from aclmpi.tasks.periods import Times
 from aclmpi.tasks.regression import Regression
 from aclmpi.tasks.survival import Survival
+from aclmpi.tasks.survival_metrics import concordance
 
 BINARY, NUMBERS = Classification([0, 1]), Regression(Numbers(10.0, 2.0, []))
 TIMES = Survival(Times([0.0, 1.0], [0.5, 0.25], [0.5, 1.0, 2.0], 9.0))

@@ -42,7 +42,7 @@ from aclmpi.plugins import MAIN, Code, main_script
 from aclmpi.privacy.sealing import Sealing
 from aclmpi.storage.folder import RunFolder
 from aclmpi.tasks.plugged import plugged_loss
-from aclmpi.tasks.task import task_of
+from aclmpi.tasks.registry import check_task
 
 
 class Setup(NamedTuple):
@@ -108,11 +108,11 @@ def prepare_run(
         of_client, loss = assignment.assign(config, federation.names), None
         with world.agreement():
             if config.train.loss:
-                loss = plugged_loss(config.train.loss, code, encoding, device)
+                loss = plugged_loss(config.train.loss, code, encoding.task, device)
         sizes = [f"{c.name}: {parameter_count(m):,}" for c, m in zip(configs, models, strict=True)]
         console.say(
             f"{config.data.source}: {len(federation.names):,} clients, "
-            f"{federation.sizes.sum():,} training examples, {task_of(encoding).describe()}. "
+            f"{federation.sizes.sum():,} training examples, {encoding.task.describe()}. "
             f"{', '.join(sizes)} parameters. "
             f"{world.size} rank{'s' * (world.size > 1)} on {device.type}."
         )
@@ -127,7 +127,7 @@ def prepare_run(
             federation, vault = private.opened(
                 sealing, config, request.folder, request.command, device
             )
-        task, layout = task_of(federation.encoding), assignment.channels_last(config)
+        task, layout = federation.encoding.task, assignment.channels_last(config)
         data = ClientData(federation, task, device, layout, config.train.augment, loss, vault)
         architectures = Architectures(
             configs, models, of_client, device, config.seed, bf16, config.train.stack
@@ -139,6 +139,7 @@ def prepare_run(
 
 def _checked(config: Config, world: World, request: Request) -> list[str]:
     """Whatever needs no data. Returns notes."""
+    check_task(config.data)
     check_methods(config)
     check_private(config)
     if config.privacy and not request.folder:
@@ -173,8 +174,9 @@ def _loaded(
     else:
         fixed = config.train.placement == "fixed"
         federation = load_federation(source, config.seed, world, fixed, backbone)
-        shape, task = federation.encoding.input_shape, federation.encoding.coding.task
-        config = with_defaults(config, shape, federation.label_counts, task)
+        shape, task = federation.encoding.input_shape, federation.encoding.task
+        config = with_defaults(config, shape, federation.label_counts, task.defaults)
+    federation.encoding.task.check_train_config(config.train)
     check_limits(config, *federation.label_counts.shape)
     if backbone and backbone.framing:
         sized = config.data.model_copy(update={"image_size": backbone.framing.side})
@@ -199,7 +201,7 @@ def _model(
     device: torch.device,
     code: Code,
 ) -> nn.Module:
-    shape, task = encoding.input_shape, task_of(encoding)
+    shape, task = encoding.input_shape, encoding.task
     methods = [method_of(name) for name in config.methods]
     batch = max(config.fed.batch if method.rounds else config.train.batch for method in methods)
     with world.agreement():
@@ -210,7 +212,7 @@ def _model(
             config.seed,
             world.is_root,
             encoding.text,
-            task.name,
+            task.output_rule,
             code,
         )
         try:

@@ -26,7 +26,7 @@ def sealed(config: Config, source: DataConfig, world: World, backbone: Backbone 
     assert config.privacy
     known = config.privacy.known
     schema = Schema(known) if isinstance(known, dict) else None
-    held = load_clients(source, config.seed, SealedWorld(world), backbone, schema)
+    held = load_clients(source, config.seed, SealedWorld(world), backbone, schema, private=True)
     sealing = Sealing(held, config, world)
     sizes = sealing.federation.sizes
     count = len(sizes) if config.privacy.unit == "client" else sizes.sum()
@@ -42,7 +42,7 @@ def sealed(config: Config, source: DataConfig, world: World, backbone: Backbone 
 def fill_private_defaults(config: Config, federation: Federation) -> Config:
     steps = budget.steps_for(config, federation.sizes)
     return with_private_defaults(
-        config, steps, len(federation.sizes), federation.encoding.coding.task
+        config, steps, len(federation.sizes), federation.encoding.task.defaults
     )
 
 
@@ -53,7 +53,7 @@ def opened(
     assert config.privacy
     world, federation = sealing.world, sealing.federation
     world.on_root(partial(folder.check_same, command, config, federation.record()))
-    uses = budget_uses(config, federation.encoding.coding.task, len(federation.sizes))
+    uses = budget_uses(config, federation.encoding.task, len(federation.sizes))
     wanted = budget.releases(config, federation.encoding, federation.sizes, uses)
     ledger = Ledger(config.privacy, wanted, folder, world)
 

@@ -84,10 +84,10 @@ class _Newcomer:
             own = np.array([value_key(name) == value_key(client) for name in data.clients])
             self.x, self.y = self.x[own], self.y[own]
             self.notes.append(f"Only the {own.sum():,} rows of '{client}' are used.")
-        coding = models.encoding.coding
-        self.targets = torch.from_numpy(coding.coded(self.y))
-        self.y = coding.strata(self.targets.numpy())
-        self.counts = np.bincount(self.y, minlength=coding.count)
+        task = models.task
+        self.targets = torch.from_numpy(task.encode(self.y))
+        self.y = task.strata(self.targets.numpy())
+        self.counts = np.bincount(self.y, minlength=task.stratum_count)
         self.rows = torch.arange(len(self.x))
         self.some = self.rows[:: -(-len(self.x) // MAX_FITTED)]
 

@@ -27,7 +27,6 @@ from aclmpi.plugins import Code, StoredCode
 from aclmpi.seeding import stream
 from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.scores import Scores, margins
-from aclmpi.tasks.task import task_of
 from aclmpi.text import printable
 
 # In place of a client, for a model without anyone's own weights.
@@ -55,7 +54,7 @@ class Models:
         if not run.trained:
             raise InputError(f"{run.path} holds a plan and no models. Train with 'aclmpi run'.")
         self.run, self.encoding = run, Encoding(**run.record["encoding"])
-        self.joined, self.task = run.joined(), task_of(self.encoding)
+        self.joined, self.task = run.joined(), self.encoding.task
         self.code = code or StoredCode(run.path, trust, run.record.get("script"), _tell)
         self._numbers = {name: number for number, name in enumerate(run.clients)}
         self.errors = cache(Scores(run).errors)
@@ -119,9 +118,9 @@ class Models:
     def network(self, state: State, place: int = 0) -> nn.Module:
         config, shape = architectures(self.run.config)[place], self.encoding.input_shape
         # Before constants were stored, a model was trained on its outputs as they came.
-        task, seed = self.task.name if self._constants else None, self.run.config.seed
+        rule, seed = self.task.output_rule if self._constants else None, self.run.config.seed
         text, width = self.encoding.text, self.task.width
-        model = build_model(config, shape, width, seed, False, text, task, self.code)
+        model = build_model(config, shape, width, seed, False, text, rule, self.code)
         try:
             load_state(model, state)
         except RuntimeError:
@@ -170,17 +169,16 @@ class Models:
     def shared_outputs(self, method: str, x: np.ndarray, rows: Tensor) -> Tensor:
         """For a client of which nothing is known: the mean of all models, by their examples."""
         groups, counts = np.array(self.run.methods[method]["groups"]), self.run.label_counts
-        total = torch.zeros(len(rows), self.task.width)
-        for number in range(groups.max() + 1):
-            own, model = counts[groups == number].sum(0), self.model(method, number, NOBODY)
+        counts_by_model = [counts[groups == number].sum(0) for number in range(groups.max() + 1)]
+
+        def outputs_of(number: int) -> Tensor:
+            model = self.model(method, number, NOBODY)
             outputs = self.outputs(model, x, rows, torch.zeros(len(x), dtype=torch.long))
-            outputs += torch.from_numpy(
-                self.task.offsets(own) * self.run.plans[method]["label_prior"]
-            )
-            total += (
-                (outputs.softmax(1) if self.encoding.labels else outputs) * own.sum() / counts.sum()
-            )
-        return total.clamp(min=1e-30).log() if self.encoding.labels else total
+            prior = self.task.offsets(counts_by_model[number])
+            return outputs + torch.from_numpy(prior * self.run.plans[method]["label_prior"])
+
+        sizes = np.sum(counts_by_model, 1)
+        return self.task.mix_outputs(map(outputs_of, range(len(sizes))), sizes)
 
     def read(self, path: Path, labelled: bool) -> NewData:
         data = read_new(path, self.run.config.data, self.encoding, labelled, self.backbone)

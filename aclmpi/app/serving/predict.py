@@ -26,12 +26,7 @@ def predict(
     """With no `client`, each row of a table goes to the client that it names. `strangers`
     lets that be one that the run does not know."""
     run, method = models.run, answering(models.run, method)
-    if len(at) and models.task.name != "survival":
-        raise InputError(
-            f"--at is for survival, and this run's task is {models.task.name}. Drop it."
-        )
-    if not all(0 <= time < math.inf for time in at):
-        raise InputError("--at takes times from 0 up, in the unit of the training data's.")
+    models.task.check_times(at)
     if client is not None:
         models.seat(client, method)
     data = models.read(path, labelled=False)
@@ -67,8 +62,8 @@ def predict(
     widths = np.array([seat.margin for seat in seats])[whose]
     columns = models.task.columns(outputs, widths, list(at), notes)
     spelt, classes = [models.find(name) or name for name in names], models.encoding.labels
-    labels, chances = next(iter(columns.values())), outputs.softmax(1)[:, : len(classes)].numpy()
-    labels = labels if classes else labels.tolist()
+    labels, chances = next(iter(columns.values())), models.task.probabilities(outputs)
+    labels = labels.tolist() if isinstance(labels, np.ndarray) else labels
     clients = [spelt[i] for i in whose]
     return Predictions(labels, chances, classes, clients, data.ids, notes, columns, data.kind)
 

@@ -52,7 +52,7 @@ def other_settings(folder: RunFolder, config: Config) -> list[str]:
     record = folder.read("run.json")
     encoding, counts = Encoding(**record["encoding"]), np.array(record["label_counts"])
     config = with_defaults(
-        with_stored_settings(config, folder), encoding.input_shape, counts, encoding.coding.task
+        with_stored_settings(config, folder), encoding.input_shape, counts, encoding.task.defaults
     )
     return config_changes(record, config)
 

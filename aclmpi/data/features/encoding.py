@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from aclmpi.data.features.vocabulary import Vocabulary
-from aclmpi.data.targets import Target, target_of
+from aclmpi.tasks.registry import stored_task
+from aclmpi.tasks.task import Task
 
 # A rare value of a nearly constant feature would otherwise be hundreds of deviations out.
 MAX_DEVIATIONS = 10.0
@@ -20,7 +21,7 @@ class NewData(NamedTuple):
     """Examples for a finished run. `ids` say which `kind` of thing each is: line, file or row."""
 
     x: np.ndarray
-    y: np.ndarray | None  # as the source has them; `Encoding.coding` makes a model's targets
+    y: np.ndarray | None  # as the source has them; `Task.encode` makes a model's targets
     kind: str
     ids: list[Any]
     clients: np.ndarray | None = None
@@ -32,8 +33,7 @@ class Encoding:
     """`shape` is that of a stored example: (features,) or (height, width, channels).
 
     `mean` and `std` run along its last axis. `reader` is what the source needs in order to read
-    new files as it read the training data. `target` has the fields of a number's or a time's
-    coding, and is empty for classes.
+    new files as it read the training data. `target` is what the task stores.
     """
 
     source: str
@@ -52,8 +52,13 @@ class Encoding:
         return self.reader.get("backbone", {}).get("shape", self.shape)
 
     @cached_property
-    def coding(self) -> Target:
-        return target_of(self.labels, self.target)
+    def task(self) -> Task:
+        """The run's task, fitted to its training targets."""
+        return stored_task(self.labels, self.target)
+
+    @property
+    def coding(self) -> Task:  # TRANSITION
+        return self.task
 
     @property
     def input_shape(self) -> tuple[int, ...]:

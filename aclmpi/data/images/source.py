@@ -18,6 +18,8 @@ from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
 from aclmpi.memory import check_room
 from aclmpi.seeding import stream
+from aclmpi.tasks.registry import configured_task, inferred_task
+from aclmpi.tasks.task import Task
 
 MAX_BYTES = 2**33
 # Of its pixels, that a rank holds while it sorts them into training and test examples.
@@ -27,7 +29,8 @@ COPIES = 3
 def load(config: DataConfig, seed: int, world: World, given: SourceOverrides) -> LoadedClients:
     assert config.path
     root, schema, framing = config.path, given.schema, given.framing
-    side, numeric = framing.side if framing else config.image_size, config.task == "regression"
+    task = configured_task(config) or inferred_task(from_numbers=False)
+    side, numeric = framing.side if framing else config.image_size, not task.has_classes
     if schema:
         schema.require({"y": "[lowest, highest]" if numeric else "the classes"})
     folders: dict[str, list[Path]] = {}
@@ -58,14 +61,14 @@ def load(config: DataConfig, seed: int, world: World, given: SourceOverrides) ->
         labels = _labels([*{*classes}] if world.sealed else classes, config, world.public, notes)
 
     def split(number: int, own: Listed) -> tuple[np.ndarray, np.ndarray]:
-        y = _values(own.classes) if numeric else _numbers(own.classes, labels, config)
+        y = _values(own.classes, task) if numeric else _numbers(own.classes, labels, config)
         if labels and (y < 0).any():
             raise InputError(
                 f"Client '{found.names[number]}' has a class that privacy.schema lacks. List it."
             )
         if own.test is None:
             key = zlib.crc32(value_key(found.names[number]).encode(errors="replace"))
-            return y, held_out(y, config.test_share, stream(seed, "test split", key), world.sealed)
+            return y, held_out(y, config.test_share, stream(seed, "test split", key), given.private)
         if own.test.all():
             raise InputError(
                 f"Client '{found.names[number]}' has no train folder. Give it one; or leave it "
@@ -103,7 +106,7 @@ def load(config: DataConfig, seed: int, world: World, given: SourceOverrides) ->
         read,
         found.movable,
         None if numeric else labels,
-        "regression" if numeric else "classification",
+        task,
         levels=(0, 255) if schema else None,
         ends=schema.needed_range("y") if schema and numeric else None,
         reader={"float_factor": float_factor(peak)} if peak >= 0 else {},
@@ -121,7 +124,10 @@ def read_new(
     y = None
     if labelled:
         files, classes, _ = listed([path])
-        y = _values(classes) if encoding.target else _numbers(classes, encoding.labels, config)
+        if encoding.task.has_classes:
+            y = _numbers(classes, encoding.labels, config)
+        else:
+            y = _values(classes, type(encoding.task))
         if encoding.labels and (y < 0).any():
             raise InputError(
                 f"{path / classes[y.argmin()]}: the run knows the classes "
@@ -157,16 +163,21 @@ def _numbers(classes: list[str], labels: list[str], config: DataConfig) -> np.nd
     return np.array([places.get(value_key(name, config.match_case), -1) for name in classes])
 
 
-def _values(folders: list[str]) -> np.ndarray:
-    """For regression, a class folder's name is the number to predict."""
+def _values(folders: list[str], task: type[Task]) -> np.ndarray:
+    """Return the numbers to predict, which are the names of the images' folders."""
     if wrong := sorted(
         {n for n in folders if not re.fullmatch(r"-?\d{1,20}(\.\d+)?", value_key(n))}
     ):
         raise InputError(
-            f"data.task is regression, and the folder '{wrong[0]}' is not named by a number. "
+            f"data.task is {task.name}, and the folder '{wrong[0]}' is not named by a number. "
             "Name each after its images' value, such as 42.5."
         )
-    return np.array([float(value_key(name)) for name in folders])
+    values = np.array([float(value_key(name)) for name in folders])
+    first_fault = task.first_fault(values)
+    if first_fault:
+        row, fault = first_fault
+        raise InputError(f"The folder '{folders[row]}' cannot name a target. {fault.rule}")
+    return values
 
 
 def _check_room(count: int, on_host: int, side: int, depth: int) -> None:

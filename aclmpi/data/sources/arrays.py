@@ -15,6 +15,8 @@ from aclmpi.data.sources.formats import damaged
 from aclmpi.distributed.world import World
 from aclmpi.errors import CellError, InputError, listing
 from aclmpi.memory import check_room
+from aclmpi.tasks.registry import configured_task, inferred_task
+from aclmpi.tasks.task import Task
 
 MAX_CHANNELS = 4
 KEYS = ("x_train", "y_train", "x_test", "y_test")
@@ -22,12 +24,12 @@ KEYS = ("x_train", "y_train", "x_test", "y_test")
 
 def load(config: DataConfig, seed: int, world: World, given: SourceOverrides) -> LoadedClients:
     assert config.path
-    task, schema, labels, levels, ends = str(config.task), given.schema, None, None, None
+    task, schema, labels, levels, ends = configured_task(config), given.schema, None, None, None
     if schema:
         hint = "its classes, or [lowest, highest]; for times, [0, longest]"
         schema.require({"x": "[lowest, highest] of any input", "y": hint})
-        task, levels = schema.task("y", task), schema.needed_range("x")
-        if task == "classification":
+        task, levels = task or schema.task("y"), schema.needed_range("x")
+        if task.has_classes:
             labels = schema.classes("y", match_case=True)[1]
         else:
             ends = schema.needed_range("y")
@@ -45,12 +47,12 @@ def load(config: DataConfig, seed: int, world: World, given: SourceOverrides) ->
     read = Reader(lambda numbers: [client(number) for number in numbers])
     with world.agreement():
         clients = read(found.mine)
-    if task == "auto":
+    if task is None:
         kinds = {y.dtype.kind for c in clients for y in (c.y_train, c.y_test)}
         kinds = set().union(*world.public.allgather(kinds))
         if {"f", "U"} <= kinds:
             raise InputError("Some clients' labels are text and others' numbers. Use one kind.")
-        task = "regression" if "f" in kinds else "classification"
+        task = inferred_task(from_numbers="f" in kinds)
     reader = {"given_shape": list(min(set().union(*world.public.allgather(shapes))))}
     where = found.names, found.owners, clients, read, found.movable
     return LoadedClients(*where, labels, task, levels=levels, ends=ends, reader=reader)
@@ -85,7 +87,7 @@ def read_new(
             f"{tuple(encoding.raw_shape)}. Give the same shape."
         )
     if labelled:
-        y = _labelled(arrays, keys[0], keys[1], path, encoding.coding.task)[1]
+        y = _labelled(arrays, keys[0], keys[1], path, type(encoding.task))[1]
     if y is not None and encoding.labels:
         y = _numbered(y, encoding.labels, path)
     return NewData(x, y, "row", list(range(len(x))))
@@ -120,7 +122,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         raise damaged(path, "it is no NumPy file" if "pickle" in str(error) else error) from None
 
 
-def _client(arrays: dict[str, np.ndarray], path: Path, task: str) -> Client:
+def _client(arrays: dict[str, np.ndarray], path: Path, task: type[Task] | None) -> Client:
     if missing := [key for key in KEYS if key not in arrays]:
         raise InputError(f"{path} lacks {listing(missing)}. Save {listing(KEYS)} in it.")
     x_train, y_train = _labelled(arrays, "x_train", "y_train", path, task)
@@ -136,33 +138,36 @@ def _client(arrays: dict[str, np.ndarray], path: Path, task: str) -> Client:
 
 
 def _labelled(
-    arrays: dict[str, np.ndarray], x_key: str, y_key: str, path: Path, task: str
+    arrays: dict[str, np.ndarray], x_key: str, y_key: str, path: Path, task: type[Task] | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Labels come back as text or int64, and anything to be taken as a number as float64."""
     x, y, where = inputs(arrays[x_key], f"{path}: {x_key}"), arrays[y_key], f"{path}: {y_key}"
-    if y.shape not in ([(len(x), 2)] if task == "survival" else [(len(x),), (len(x), 1)]):
+    has_event = task is not None and task.has_event
+    numeric = task is not None and not task.has_classes
+    if y.shape not in ([(len(x), 2)] if has_event else [(len(x),), (len(x), 1)]):
         wanted = "Give one label for each, not one-hot rows; times and events need data.task"
         raise InputError(
             f"{where} has the shape {y.shape}, for {len(x)} examples. "
-            f"{'Give a row of time and event for each' if task == 'survival' else wanted}."
+            f"{'Give a row of time and event for each' if has_event else wanted}."
         )
-    y, numeric = y if task == "survival" else y.reshape(-1), task in ("regression", "survival")
+    y = y if has_event else y.reshape(-1)
     if y.dtype.kind in "SU" and not numeric:
         return x, np.char.decode(y, errors="replace") if y.dtype.kind == "S" else y
     if y.dtype.kind not in "biuf":
         raise InputError(f"{where} is {y.dtype}. Give numbers{'' if numeric else ' or text'}.")
-    values = y.astype(np.float64).reshape(len(y), -1)
-    faults = {"has missing values or infinity": ~(np.abs(values) < 1e30).all(1)}
-    if task == "survival":
-        faults["has a negative time"] = values[:, 0] < 0
-        faults["has an event other than 0 or 1"] = ~np.isin(values[:, 1], (0, 1))
-    fractions = values[:, 0] != np.trunc(values[:, 0])
-    if task == "classification":
-        faults["has fractions, which are no classes,"] = fractions
-    for fault, rows in faults.items():
-        if rows.any():
-            raise InputError(f"{where} {fault} in row {rows.argmax()}. Correct or remove it.")
-    return x, y.astype(np.float64 if numeric or fractions.any() else np.int64)
+    values = y.astype(np.float64)
+    unusable = ~(np.abs(values.reshape(len(y), -1)) < 1e30).all(1)
+    if unusable.any():
+        raise InputError(
+            f"{where} has missing values or infinity in row {unusable.argmax()}. "
+            "Correct or remove it."
+        )
+    first_fault = task.first_fault(values) if task else None
+    if first_fault:
+        row, fault = first_fault
+        raise InputError(f"{where} has {fault.found} in row {row}. Correct or remove it.")
+    has_fractions = (values != np.trunc(values)).any()
+    return x, values if numeric or has_fractions else y.astype(np.int64)
 
 
 def inputs(x: np.ndarray, where: str) -> np.ndarray:

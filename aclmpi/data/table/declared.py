@@ -5,13 +5,19 @@ from aclmpi.data.names import column_key, value_key
 from aclmpi.data.schema import Range, Schema
 from aclmpi.data.table.features import Feature
 from aclmpi.data.table.outcomes import Outcome
+from aclmpi.tasks.registry import configured_task, inferred_task
+from aclmpi.tasks.task import Task
 
 
-def declared_task(schema: Schema, config: DataConfig) -> str:
-    if config.event or (label := config.label or "") not in schema:
-        return "survival" if config.event else config.task
-    listed = column_key(label) in map(column_key, config.categorical)
-    return "classification" if listed and config.task == "auto" else schema.task(label, config.task)
+def declared_task(schema: Schema, config: DataConfig) -> type[Task] | None:
+    """Return the task that the config and the schema imply; None if the label has no entry."""
+    label = config.label or ""
+    task = configured_task(config)
+    if task or label not in schema:
+        return task
+    if column_key(label) in map(column_key, config.categorical):
+        return inferred_task(from_numbers=False)
+    return schema.task(label)
 
 
 def declared(
@@ -31,7 +37,8 @@ def declared(
         else:
             keys = {"", *(value_key(value, config.match_case) for value in schema.values(name))}
             features.append(Feature(key, name, categories=sorted(keys)))
-    if task == "classification":
+    assert task  # the label has an entry by now
+    if task.has_classes:
         return Outcome(task, *schema.classes(label, config.match_case)), None, features
     ends = schema.needed_range(label)
     return Outcome(task, [], [], size=max(map(abs, ends))), ends, features

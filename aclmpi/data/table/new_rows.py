@@ -12,7 +12,6 @@ from aclmpi.data.table.features import Feature, Table
 from aclmpi.data.table.files import read_sheet
 from aclmpi.data.table.outcomes import Outcome, labelled_rows
 from aclmpi.data.table.source import client_words, ends_in_totals
-from aclmpi.data.targets import Numbers
 from aclmpi.errors import InputError, listing
 
 
@@ -32,14 +31,14 @@ def read_new(
     unusable = sheet.totals in {column_key(name) for name in strict if name}
     if (ends_in_totals(sheet, config) if labelled else unusable) and len(sheet.lines) > 1:
         sheet = sheet.without_totals()
-    y, reader, coding = None, encoding.reader, encoding.coding
+    y, reader, task = None, encoding.reader, encoding.task
     if labelled:
-        sheet = labelled_rows(sheet, config, coding.task)
+        sheet = labelled_rows(sheet, config, type(task))
     table = Table(sheet, config, reader.get("decimal", ""))
     if labelled:
-        size = abs(coding.mean) + coding.std if isinstance(coding, Numbers) else np.inf
+        size = task.typical_size
         keys, percent = reader["label_keys"], reader.get("label_percent")
-        y = Outcome(coding.task, keys, encoding.labels, percent, size).of(table)
+        y = Outcome(type(task), keys, encoding.labels, percent, size).of(table)
         if encoding.labels and (y < 0).any():
             raise sheet.fault(
                 column_key(config.label or ""),

@@ -13,9 +13,10 @@ from aclmpi.data.table.cells import answers_merged, digits, usual_spellings, wor
 from aclmpi.data.table.features import Share, Table
 from aclmpi.data.table.profiling import percent_level, spelling_notes
 from aclmpi.data.table.sheets import Sheet
-from aclmpi.distributed.quantiles import quantiles
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
+from aclmpi.tasks.registry import configured_task, inferred_task
+from aclmpi.tasks.task import Task
 
 # Up to so many different values are classes: of whole numbers, and of others.
 MAX_WHOLE, MAX_OTHER = 20, 10
@@ -26,7 +27,7 @@ EVENT = ("1", "yes", "y", "true", "t", "event", "dead", "died", "deceased")
 
 
 class Outcome(NamedTuple):
-    task: str
+    task: type[Task]
     keys: list[str]  # of the classes
     labels: list[Any]  # the classes as the user writes them
     percent: float | None = None  # as a feature's
@@ -35,7 +36,7 @@ class Outcome(NamedTuple):
     def of(self, table: Table) -> np.ndarray:
         """Each row's class number (−1 for an unknown one), value, or time and event."""
         sheet, key = table.sheet, column_key(table.config.label or "")
-        if self.task == "classification":
+        if self.task.has_classes:
             return table.words(key).numbered(self.keys)
         if (wrong := table.digits(key).other | table.digits(key).missing).any():
             raise sheet.fault(
@@ -45,21 +46,13 @@ class Outcome(NamedTuple):
                 "it or list it in data.missing; or for classes, set data.task to classification.",
             )
         values = table.measures(key, self.percent, self.size)
-        if self.task == "regression":
-            return values
-        if (values < 0).any():
-            raise sheet.fault(key, values.argmin(), ". A time cannot be negative.")
-        return np.column_stack([values, _events(sheet, table.config)])
-
-    def as_classes(self, targets: list[np.ndarray], world: World) -> tuple[list[np.ndarray], int]:
-        """Collective: classes by which to see a leak, and their count."""
-        if self.task == "regression":
-            values = np.concatenate([np.zeros(0), *targets])[:, None]
-            median = quantiles(values, np.array([0.5]), world)[0, 0]
-            return [(y.astype(np.float32) > median).astype(np.int64) for y in targets], 2
-        if self.task == "survival":
-            return [y[:, 1].astype(np.int64) for y in targets], 2
-        return targets, len(self.keys)
+        if self.task.has_event:
+            values = np.column_stack([values, _events(sheet, table.config)])
+        first_fault = self.task.first_fault(values)
+        if first_fault:
+            row, fault = first_fault
+            raise sheet.fault(key, row, f". {fault.rule}")
+        return values
 
 
 def _events(sheet: Sheet, config: DataConfig) -> np.ndarray:
@@ -75,14 +68,15 @@ def _events(sheet: Sheet, config: DataConfig) -> np.ndarray:
     return places >= len(NO_EVENT)
 
 
-def labelled_rows(sheet: Sheet, config: DataConfig, task: str) -> Sheet:
-    """The sheet without the rows that have no target, and a note of them."""
+def labelled_rows(sheet: Sheet, config: DataConfig, task: type[Task] | None) -> Sheet:
+    """The sheet without the rows that have no target, and a note of them. With no `task`, the
+    sheet's own targets decide whether they are numbers."""
     key = sheet.require(config.label or "", "data.label")
     column = words(sheet.columns[key], config)
     unlabelled = column.numbered([""]) == 0
-    if task == "auto":
+    if task is None:
         task = _inferred(sorted(set(column.keys) - {""}), config)
-    if task != "classification":
+    if not task.has_classes:
         unlabelled |= digits(sheet.columns[key], config).missing
     if config.event and not unlabelled.all():
         key = sheet.require(config.event, "data.event")
@@ -99,41 +93,43 @@ def find_outcome(
     shares: list[Share], config: DataConfig, world: World, notes: list[str]
 ) -> Outcome:
     """Collective."""
-    if config.event:
-        return Outcome("survival", [], [])
-    if config.task == "regression":
-        return _numeric(shares, config, world.public)
+    task = configured_task(config)
+    if task and task.has_event:
+        return Outcome(task, [], [])
+    if task and not task.has_classes:
+        return _numeric(task, shares, config, world.public)
     own: Counter[tuple[str, str]] = Counter()
     for table, rows, _ in shares:
         own.update(table.words(column_key(config.label or "")).tally(rows))
     # A rank that sees a continuous target by itself keeps the values.
-    continuous = config.task == "auto" and _inferred([k for k, _ in own], config) == "regression"
+    continuous = task is None and not _inferred([k for k, _ in own], config).has_classes
     sent = Counter(sorted(own)[:MAX_SENT] if world.sealed else dict(own.most_common(MAX_SENT)))
     world = world.public  # under privacy, the schema is to come from the data
     found = world.allgather(None if continuous else sent)
     spellings = usual_spellings(
         answers_merged(sum(filter(None, found), Counter()), config.label or "", notes)
     )
-    if config.task == "auto" and (None in found or _inferred([*spellings], config) == "regression"):
+    if task is None and (None in found or not _inferred([*spellings], config).has_classes):
         if any(world.allgather(any(re.fullmatch(r"0\d+", key) for key, _ in own))):
             raise InputError(
                 f"The label '{config.label}' has many numbers with leading zeros, as codes do. "
                 "Set data.task to classification or regression."
             )
-        return _numeric(shares, config, world)
+        return _numeric(inferred_task(from_numbers=True), shares, config, world)
     notes += spelling_notes(config.label or "", spellings)
     whole = _whole(list(spellings))
     keys = sorted(spellings, key=int) if whole else sorted(spellings, key=natural_order)
-    if config.task == "auto" and len(keys) > 2 and _numbers_among(keys, config) == len(keys):
+    if task is None and len(keys) > 2 and _numbers_among(keys, config) == len(keys):
         notes.append(
             f"The {len(keys)} values of '{config.label}' are read as classes. To predict a number, "
             "set data.task to regression."
         )
-    return Outcome("classification", keys, [int(k) if whole else spellings[k][0] for k in keys])
+    task = task or inferred_task(from_numbers=False)
+    return Outcome(task, keys, [int(k) if whole else spellings[k][0] for k in keys])
 
 
-def _numeric(shares: list[Share], config: DataConfig, world: World) -> Outcome:
-    plain = Outcome("regression", [], [])
+def _numeric(task: type[Task], shares: list[Share], config: DataConfig, world: World) -> Outcome:
+    plain = Outcome(task, [], [])
     with world.agreement():
         for table, *_ in shares:
             plain.of(table)  # which names a cell that is no number
@@ -141,14 +137,12 @@ def _numeric(shares: list[Share], config: DataConfig, world: World) -> Outcome:
     return plain._replace(percent=percent_level(tables, column_key(config.label or ""), world))
 
 
-def _inferred(keys: list[str], config: DataConfig) -> str:
-    if config.event:
-        return "survival"
+def _inferred(keys: list[str], config: DataConfig) -> type[Task]:
     if column_key(config.label or "") in map(column_key, config.categorical):
-        return "classification"
+        return inferred_task(from_numbers=False)
     keys = sorted(set(keys))
     many = _numbers_among(keys, config) > (MAX_WHOLE if _whole(keys) else MAX_OTHER)
-    return "regression" if many else "classification"
+    return inferred_task(from_numbers=many)
 
 
 def _whole(keys: list[str]) -> bool:

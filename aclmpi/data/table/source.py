@@ -37,6 +37,7 @@ from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
 from aclmpi.seeding import stream
 from aclmpi.storage.files import checksum
+from aclmpi.tasks.registry import configured_task
 
 MAX_VALUES = 2**30
 DECLARED_TOKENS = 64
@@ -54,8 +55,10 @@ class Layout(NamedTuple):
 
 def load(config: DataConfig, seed: int, world: World, given: SourceOverrides) -> LoadedClients:
     assert config.path and config.label
-    if schema := given.schema:
-        config = config.model_copy(update={"task": declared_task(schema, config)})
+    schema = given.schema
+    task = declared_task(schema, config) if schema else None
+    if task:
+        config = config.model_copy(update={"task": task.name})
     in_folder = any(world.public.allgather(_holds_clients(config)))
     names, owners, movable, rows_of, notes = (_from_folder if in_folder else _from_file)(
         config, world
@@ -90,7 +93,7 @@ def load(config: DataConfig, seed: int, world: World, given: SourceOverrides) ->
     def split(share: Share) -> Part:
         if config.test_column or (drawn := split_keys(share)) is None:
             return Part(
-                *share, ~_test_rows(share, targets(share), names, config, seed, world.sealed)
+                *share, ~_test_rows(share, targets(share), names, config, seed, given.private)
             )
         return Part(*share, drawn >= config.test_share)
 
@@ -102,7 +105,7 @@ def load(config: DataConfig, seed: int, world: World, given: SourceOverrides) ->
         features, found = choose_features(parts, candidates, config, world.public)
         notes += found
     if not world.sealed:
-        classes = outcome.as_classes(own_targets, world)
+        classes = outcome.task.coarse_classes(own_targets, len(outcome.keys), world)
         notes += leak_notes(parts, *classes, candidates, features, config.subject, world)
     text = given.text
     if config.text and not text:
@@ -213,7 +216,7 @@ def _table(path: Path, config: DataConfig) -> Table:
     sheet = read_sheet(path, expected, lambda key: key not in ignored, config)
     if ends_in_totals(sheet, config):
         sheet = sheet.without_totals()
-    sheet = labelled_rows(sheet, config, config.task)
+    sheet = labelled_rows(sheet, config, configured_task(config))
     if config.text:
         sheet.require(config.text, "data.text")
     return Table(sheet, config)

@@ -27,7 +27,6 @@ from aclmpi.planning.statistics.proxy import FOLDS, Proxy, Sample
 from aclmpi.planning.statistics.summaries import FEATURES, Summaries, fourier_map, pooled, summarise
 from aclmpi.plugins import Code
 from aclmpi.seeding import stream
-from aclmpi.tasks.task import task_of
 
 # Summaries are of a random part of a large client's examples: about this many over all clients.
 SAMPLE_TOTAL = 40_000
@@ -130,7 +129,7 @@ class ClientStatistics:
     @_remembered
     def linear(self) -> Linear:
         """On the inputs if they are few numbers, and else on the features of the summaries."""
-        federation, task = self.federation, task_of(self.federation.encoding)
+        federation, task = self.federation, self.federation.encoding.task
         if self.plain_inputs or self.config.plan.pooling == "partial":
             rows = self.linear_rows()
             x = self.inputs(torch.from_numpy(rows).to(self.device)).cpu().numpy()
@@ -169,7 +168,7 @@ class ClientStatistics:
     def sample(self) -> Sample:
         """This rank's examples as random Fourier features, dealt to folds by class or subject."""
         rows, clients, folds = self._sampled()
-        strata = self.federation.encoding.coding.strata(self.federation.train.y[rows])
+        strata = self.federation.encoding.task.strata(self.federation.train.y[rows])
         return Sample(self._features(rows), strata, clients, folds)
 
     @_remembered
@@ -179,7 +178,7 @@ class ClientStatistics:
         rows, folds = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
         for slot, client in enumerate(federation.mine):
             rng = stream(seed, "sample", client)
-            labels = federation.encoding.coding.strata(federation.train.of(slot)[1])
+            labels = federation.encoding.task.strata(federation.train.of(slot)[1])
             chosen = rng.permutation(len(labels))[:most]
             chosen = chosen[np.argsort(labels[chosen], kind="stable")]
             rows.append(federation.train.starts[slot] + chosen)

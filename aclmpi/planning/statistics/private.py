@@ -119,7 +119,7 @@ class PrivateStatistics(ClientStatistics):
         """Collective at first. None if the budget has no room for summaries that would tell."""
         if SUMMARIES not in self.vault.ledger:
             return None
-        encoding, coding = self.federation.encoding, self.federation.encoding.coding
+        encoding, task = self.federation.encoding, self.federation.encoding.task
 
         def vectors(x: Tensor) -> Tensor:
             x = encoding.prepare(x)
@@ -135,11 +135,11 @@ class PrivateStatistics(ClientStatistics):
 
         def statistic(x: Tensor, y: Tensor, _: Tensor) -> Tensor:
             features = nn.functional.normalize(vectors(x) @ axes.to(x.device), dim=1)
-            strata = torch.eye(coding.count)[coding.strata(coding.coded(y.cpu().numpy()))]
+            strata = torch.eye(task.stratum_count)[task.strata(task.encode(y.cpu().numpy()))]
             return (strata.to(x.device)[..., None] * features[:, None]).flatten(1)
 
         sums = self.vault.noisy_sum_by_client(
-            SUMMARIES, statistic, coding.count * axes.shape[1], 1.0
+            SUMMARIES, statistic, task.stratum_count * axes.shape[1], 1.0
         )
         assert sums is not None
         counts = self.federation.label_counts * (self.vault.units / self.sizes)[:, None]

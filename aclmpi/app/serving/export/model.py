@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import logging
 import warnings
 from pathlib import Path
@@ -23,7 +22,6 @@ from aclmpi.seeding import stream
 from aclmpi.storage.files import write_bytes
 
 OPSET = 20  # the first with RegexFullMatch
-OUTPUTS = {"classification": "probabilities", "regression": "prediction", "survival": "risk"}
 TOLERANCE = 1e-3
 
 
@@ -44,10 +42,7 @@ class _Whole(nn.Module):
         if self.backbone:
             x = nn.functional.normalize(self.backbone(x), dim=1)
         outputs = self.model.outputs(self.encoding.prepare(x, None, self.channels_last))
-        if self.encoding.labels:
-            return outputs.softmax(1)
-        # In float32, a number far from 0 would lose digits that `predict` has.
-        return self.task.readout(outputs.double() if self.task.bins else outputs)[:, 0]
+        return self.task.export_output(outputs)
 
 
 def export(models: Models, path: Path, client: str, method: str | None) -> str:
@@ -68,7 +63,7 @@ def export(models: Models, path: Path, client: str, method: str | None) -> str:
 
         from aclmpi.app.serving.export.columns import Columns
 
-    output = OUTPUTS[models.task.name]
+    output = models.task.export_name
     features = [Feature(**stored) for stored in encoding.reader.get("features", [])]
     if output in (feature.name for feature in features):
         raise InputError(f"Cannot export: the column '{output}' has the output's name. Rename it.")
@@ -100,8 +95,8 @@ def export(models: Models, path: Path, client: str, method: str | None) -> str:
         del graph.node[:], graph.input[:]
         graph.node.extend(nodes)
         graph.input.extend(columns.inputs)
-    about = {"client": models.find(client) or client, "method": method, "task": models.task.name}
-    about |= {"classes": json.dumps(encoding.labels)} if encoding.labels else {}
+    about = {"client": models.find(client) or client, "method": method}
+    about |= models.task.export_metadata()
     onnx.helper.set_model_props(proto, about)
     write_bytes(path, proto.SerializeToString())
     count = len(proto.graph.input)

@@ -1,0 +1,79 @@
+"""The one standardiser: the mean and deviation of values that are spread over the ranks.
+
+The last digits of a sum depend on the order of its terms, and so on the rank count. Both ways
+to read the result therefore round it.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from aclmpi.distributed.aggregator import Content, Label
+from aclmpi.distributed.world import World
+
+BLOCK_VALUES = 2**20
+# A column is constant if its deviation is at most this share of its mean.
+CONSTANT_IN_FLOAT32 = 1e-7
+CONSTANT_IN_FLOAT64 = 1e-12
+# A rounded scale keeps so many digits after the first digit of the deviation.
+KEPT_DIGITS = 6
+
+VALUE_COUNT = Label("the number of values behind a column's scale", Content.SIZES)
+COLUMN_SUMS = Label("sums and sums of squares of each column", Content.SCHEMA)
+
+
+class Scale(NamedTuple):
+    """What standardises one column. A constant column has a `std` of 1."""
+
+    mean: float
+    std: float
+    is_constant: bool
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The mean and the standard deviation of each column, in float64, over `count` rows."""
+
+    count: int
+    mean: np.ndarray
+    std: np.ndarray
+
+    def as_float32(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the means and deviations of a model's inputs. A constant one's deviation is 1."""
+        is_constant = self.std <= CONSTANT_IN_FLOAT32 * np.abs(self.mean)
+        std = np.where(is_constant, 1, self.std)
+        return self.mean.astype(np.float32), std.astype(np.float32)
+
+    def scale_of(self, column: int) -> Scale:
+        """Return one column's scale, with as many digits as its deviation makes meaningful."""
+        mean = float(self.mean[column])
+        std = float(self.std[column])
+        is_constant = std <= CONSTANT_IN_FLOAT64 * abs(mean)
+        if is_constant:
+            std = 1.0
+        digits = KEPT_DIGITS - int(np.floor(np.log10(std)))
+        return Scale(round(mean, digits), round(std, digits), is_constant)
+
+
+def pooled_moments(values: np.ndarray, world: World) -> Moments:
+    """Return the moments of all ranks' `values`, of shape (rows, columns). Every rank must call it.
+
+    It takes two passes, so that a large mean costs no precision, and works in blocks, so that
+    the values are never copied whole to float64.
+    """
+    column_count = values.shape[1]
+    block_rows = max(1, BLOCK_VALUES // column_count)
+    blocks = [values[start : start + block_rows] for start in range(0, len(values), block_rows)]
+    count = int(world.aggregator.sum(VALUE_COUNT, np.array([len(values)]))[0])
+
+    sums = np.zeros(column_count)
+    for block in blocks:
+        sums += block.sum(0, dtype=np.float64)
+    mean = world.aggregator.sum(COLUMN_SUMS, sums) / max(count, 1)
+
+    squares = np.zeros(column_count)
+    for block in blocks:
+        squares += np.square(block - mean).sum(0)
+    std = np.sqrt(world.aggregator.sum(COLUMN_SUMS, squares) / max(count, 1))
+    return Moments(count, mean, std)

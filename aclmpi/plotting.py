@@ -1,0 +1,38 @@
+"""What all figures share: their style, their colours, and the way they become SVG."""
+
+import io
+import warnings
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,  # names are text, even with a $ in them
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+NEUTRAL = "#6b7686"
+PALETTE_SIZE = 10
+
+
+def colour(number: int) -> str:
+    """Return the colour of a figure's line or group with this number."""
+    return f"C{number % PALETTE_SIZE}"
+
+
+def canvas(width: float, height: float) -> tuple[Figure, Axes]:
+    """Return a new figure of this size in inches, and its one pair of axes."""
+    figure = Figure(figsize=(width, height), layout="constrained")
+    return figure, figure.add_subplot()
+
+
+def svg(figure: Figure) -> bytes:
+    """Return the figure as an SVG image that has no date in it."""
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
+        figure.savefig(buffer, format="svg", metadata={"Date": None})
+    return buffer.getvalue()

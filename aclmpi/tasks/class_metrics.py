@@ -1,0 +1,73 @@
+"""Metrics of classes, each with every example's influence on it. See metrics.py."""
+
+import numpy as np
+
+from aclmpi.tasks.metrics import Estimate, mean_of
+
+CALIBRATION_BINS = 10
+
+
+def auroc(positive: np.ndarray, chances: np.ndarray) -> Estimate:
+    """Return the area under the ROC curve, with DeLong's influences."""
+    from sklearn.metrics import roc_auc_score
+
+    value = float(roc_auc_score(positive, chances))
+    positive_share = positive.mean()
+    negatives_below = _share_below(chances, chances[~positive])
+    positives_above = 1 - _share_below(chances, chances[positive])
+    influence = np.where(
+        positive,
+        (negatives_below - value) / positive_share,
+        (positives_above - value) / (1 - positive_share),
+    )
+    return Estimate(value, influence)
+
+
+def _share_below(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return the share of `others` that lie below each value, with ties counted as half."""
+    ordered = np.sort(others)
+    below = np.searchsorted(ordered, values)
+    at_or_below = np.searchsorted(ordered, values, "right")
+    return (below + at_or_below) / 2 / len(others)
+
+
+def auprc(positive: np.ndarray, chances: np.ndarray) -> Estimate:
+    """Return the average precision.
+
+    A positive example adds its own precision to the mean. Any example also moves the precision
+    at each positive that is ranked below it.
+    """
+    from sklearn.metrics import average_precision_score
+
+    value = float(average_precision_score(positive, chances))
+    thresholds = np.sort(chances[positive])
+    flagged = len(chances) - np.searchsorted(np.sort(chances), thresholds)
+    rightly_flagged = len(thresholds) - np.searchsorted(thresholds, thresholds)
+    precisions = rightly_flagged / flagged
+
+    thresholds_passed = np.searchsorted(thresholds, chances, "right")
+    raised = np.append(0, np.cumsum(1 / flagged))[thresholds_passed]
+    lowered = np.append(0, np.cumsum(precisions / flagged))[thresholds_passed]
+    own_precision = precisions[thresholds_passed - 1]
+    influence = positive * (own_precision - value + raised) - lowered
+    return Estimate(value, influence / positive.mean())
+
+
+def balanced_accuracy(targets: np.ndarray, correct: np.ndarray) -> Estimate:
+    """Return the mean, over the classes that occur, of the share that is answered correctly."""
+    from sklearn.metrics import balanced_accuracy_score
+
+    _, classes, counts = np.unique(targets, return_inverse=True, return_counts=True)
+    answers = np.where(correct > 0, classes, -1)
+    value = float(balanced_accuracy_score(classes, answers))
+    recalls = np.bincount(classes, correct) / counts
+    deviations = correct - recalls[classes]
+    return Estimate(value, deviations * len(targets) / counts[classes] / len(counts))
+
+
+def calibration_error(chances: np.ndarray, outcomes: np.ndarray) -> Estimate:
+    """Return the mean gap between chance and frequency, over bins of equal width."""
+    bins = (chances * CALIBRATION_BINS).astype(np.int64).clip(max=CALIBRATION_BINS - 1)
+    gaps = outcomes - chances
+    direction_of_bin = np.sign(np.bincount(bins, gaps))
+    return mean_of(direction_of_bin[bins] * gaps)

@@ -1,0 +1,52 @@
+"""Observed and predicted survival, for examples of low, middle and high risk."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aclmpi.plotting import canvas, colour
+from aclmpi.tasks.figures.points import label_axes, spread_sample
+from aclmpi.tasks.survival_metrics import kaplan_meier
+from aclmpi.tasks.task import Diagnostic
+
+RISK_GROUPS = ("low", "middle", "high")
+OBSERVED_POINTS = 200
+# The predicted curve is smooth and dearer to compute, so it takes every so many of those points.
+PREDICTED_STRIDE = 5
+
+
+def draw_risk_groups(
+    method: str,
+    *,
+    times: np.ndarray,
+    happened: np.ndarray,
+    outputs: np.ndarray,
+    chances: Callable[[Tensor, float], Tensor],
+) -> Diagnostic:
+    """Draw Kaplan–Meier curves by thirds of the risk, which is the first of the `outputs`.
+
+    `chances` gives, from outputs and a time, the chance of having had no event by then.
+    """
+    figure, axes = canvas(6.0, 3.4)
+    by_risk = np.argsort(outputs[:, 0], kind="stable")
+    for number, rows in enumerate(np.array_split(by_risk, len(RISK_GROUPS))):
+        if not len(rows):
+            continue
+        grid = np.linspace(0, times[rows].max(), OBSERVED_POINTS)
+        observed = kaplan_meier(times[rows], happened[rows])(grid)
+        label = f"{RISK_GROUPS[number]} risk: {happened[rows].sum():,} events in {len(rows):,}"
+        axes.step(grid, observed, where="post", color=colour(number), label=label)
+
+        sample = torch.from_numpy(outputs[rows[spread_sample(len(rows))]])
+        coarse_grid = grid[::PREDICTED_STRIDE]
+        predicted = [float(chances(sample, time).mean()) for time in coarse_grid]
+        axes.plot(coarse_grid, predicted, "--", color=colour(number), linewidth=0.8)
+
+    axes.set(xlim=(0, None), ylim=(0, 1.02))
+    label_axes(axes, x="time", y="share without the event")
+    caption = (
+        f"Kaplan–Meier curves by thirds of the risk under {method}. Dashes are its predictions."
+    )
+    return Diagnostic("Survival by risk group", caption, figure)

@@ -1,0 +1,252 @@
+"""What all tasks share that predict one number, with a conformal interval around it.
+
+A client's interval allows the error that 90% of its held-out training examples stayed within.
+Only a histogram of those errors leaves the client.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from statistics import NormalDist
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aclmpi.config.defaults import TaskDefaults
+from aclmpi.distributed.moments import pooled_moments
+from aclmpi.distributed.quantiles import quantiles
+from aclmpi.distributed.world import World
+from aclmpi.errors import InputError
+from aclmpi.tasks.metrics import Estimate, Metric, mean_of
+from aclmpi.tasks.task import Diagnostic, Range, Task
+
+# A record's columns, in coded units. A metric also gets the margin of the example's client.
+LOSS, TARGET, PREDICTION, MARGIN = range(4)
+
+COVERAGE = 0.9
+# The edges of the bins for absolute errors. Each bin is about 6% wider than the last.
+ERROR_EDGES = np.append(0, np.geomspace(1e-5, 100, 256))
+# A client's own errors are joined by so many that are like everyone's.
+BORROWED_ERRORS = 30
+# Stands for the next error, in case too few are known: it is taken to be this large.
+UNSEEN_ERROR = 3.0
+NORMAL_QUARTILES = (-0.6745, 0.0, 0.6745)
+# With only a declared range to go by, it is taken to be so many deviations wide.
+DEVIATIONS_IN_RANGE = 5
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """The scale of the training targets. The strata lie between the coded `quartiles`."""
+
+    mean: float
+    std: float
+    quartiles: list[float]
+
+
+class NumericTask(Task):
+    """One number for each example. Its code is (number − `origin`) / `unit`."""
+
+    sources = ("table", "arrays", "images")
+    defaults = TaskDefaults()
+    bins = len(ERROR_EDGES) - 1
+    export_name = "prediction"
+    is_scaled_with_inputs = True
+    width = 1
+    record_width = 3
+
+    def __init__(self, target: Numbers) -> None:
+        self.target = target
+        self.classes = []
+        self.stratum_count = len(target.quartiles) + 1
+        self.metrics = self.make_metrics()
+
+    @property
+    @abstractmethod
+    def origin(self) -> float:
+        """The number whose code is 0."""
+
+    @property
+    @abstractmethod
+    def unit(self) -> float:
+        """The difference between two numbers whose codes differ by 1."""
+
+    @abstractmethod
+    def expected(self, outputs: Tensor) -> Tensor:
+        """Return the coded numbers that these outputs predict, in the outputs' shape."""
+
+    @abstractmethod
+    def record_error_sizes(self, records: np.ndarray) -> np.ndarray:
+        """Return what `error_sizes` does, from records."""
+
+    @abstractmethod
+    def interval(self, values: np.ndarray, margins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the lower and upper ends around predicted numbers, in the user's units."""
+
+    @abstractmethod
+    def is_covered(self, records: np.ndarray) -> np.ndarray:
+        """Return whether each record's target lies within its interval."""
+
+    @classmethod
+    def coarse_classes(
+        cls, parts: list[np.ndarray], class_count: int, world: World
+    ) -> tuple[list[np.ndarray], int]:
+        """Return whether each number is above the median."""
+        median = quantiles(cls.join_targets(parts)[:, None], np.array([0.5]), world)[0, 0]
+        return [(part.astype(np.float32) > median).astype(np.int64) for part in parts], 2
+
+    @classmethod
+    def fit(cls, parts: list[np.ndarray], classes: list[Any], world: World) -> Self:
+        targets = cls.join_targets(parts)
+        scale = pooled_moments(targets[:, None], world).scale_of(0)
+        if scale.is_constant:
+            raise InputError(
+                f"Every training target is {scale.mean:g}, so there is nothing to predict. "
+                "Check that this is the right column or array."
+            )
+        coded = cls(Numbers(scale.mean, scale.std, [])).encode(targets)
+        *quartiles, largest = quantiles(coded[:, None], np.arange(1, 5) / 4, world)[0].tolist()
+        # Tied targets give equal quartiles, and nothing lies above the largest: no empty strata.
+        distinct = sorted(set(quartiles) - {largest})
+        return cls(Numbers(scale.mean, scale.std, distinct))
+
+    @classmethod
+    def from_stored(cls, classes: list[Any], fields: Mapping[str, Any]) -> Self:
+        return cls(Numbers(**fields))
+
+    def stored_fields(self) -> dict[str, Any]:
+        return asdict(self.target)
+
+    @classmethod
+    def from_schema(cls, classes: list[Any], ends: Range | None) -> Self:
+        assert ends is not None
+        low, high = ends
+        return cls._assuming_normal((low + high) / 2, (high - low) / DEVIATIONS_IN_RANGE)
+
+    @classmethod
+    def from_public_targets(cls, targets: np.ndarray, classes: list[Any], world: World) -> Self:
+        mean, std = pooled_moments(targets[:, None], world).as_float32()
+        return cls._assuming_normal(float(mean[0]), float(std[0]))
+
+    def with_scale(self, mean: float, std: float) -> Self:
+        return self._assuming_normal(mean, std)
+
+    @classmethod
+    def _assuming_normal(cls, mean: float, std: float) -> Self:
+        """Return the task with a normal distribution's quartiles, which cost no privacy."""
+        unstratified = cls(Numbers(mean, std, []))
+        centre = (mean - unstratified.origin) / unstratified.unit
+        spread = std / unstratified.unit
+        return cls(Numbers(mean, std, [centre + z * spread for z in NORMAL_QUARTILES]))
+
+    def encode(self, targets: np.ndarray) -> np.ndarray:
+        return ((targets - self.origin) / self.unit).astype(np.float32)
+
+    def decode(self, coded: np.ndarray) -> np.ndarray:
+        """Return coded numbers in the user's units."""
+        return coded * self.unit + self.origin
+
+    def strata(self, coded: np.ndarray) -> np.ndarray:
+        return np.searchsorted(np.array(self.target.quartiles, np.float32), coded)
+
+    @property
+    def typical_size(self) -> float:
+        return abs(self.target.mean) + self.target.std
+
+    def records(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return torch.column_stack([self.losses(outputs, targets), targets, self.expected(outputs)])
+
+    def make_metrics(self) -> list[Metric]:
+        """Return the metrics, with errors shown to about three digits."""
+        digits = max(0, 3 - math.floor(math.log10(self.target.std * 3)))
+        sizes = (0, math.inf)
+        return [
+            Metric("rmse", "RMSE", self._rmse, higher_is_better=False, bounds=sizes, digits=digits),
+            Metric("mae", "MAE", self._mae, higher_is_better=False, bounds=sizes, digits=digits),
+            Metric("r2", "R²", _r_squared, bounds=(-math.inf, 1)),
+            Metric("coverage", "coverage", self._coverage, percent=True),
+        ]
+
+    def diagnostics(self, records: Mapping[str, np.ndarray]) -> list[Diagnostic]:
+        from aclmpi.tasks.figures.residuals import draw_residuals
+
+        method, own = next(iter(records.items()))
+        return draw_residuals(
+            method,
+            predictions=self.decode(own[:, PREDICTION]),
+            residuals=residuals_of(own) * self.unit,
+            covered=self.is_covered(own),
+        )
+
+    def histogram(self, records: np.ndarray) -> np.ndarray:
+        return _count_in_bins(self.record_error_sizes(records))
+
+    def normal_histogram(self, mean_size: float) -> np.ndarray:
+        count = 1000
+        normal = NormalDist(0, mean_size * (np.pi / 2) ** 0.5)
+        errors = np.array([normal.inv_cdf((i + 0.5) / count) for i in range(count)], np.float32)
+        return _count_in_bins(np.abs(errors))
+
+    def margins(self, histograms: np.ndarray, everyone: np.ndarray) -> np.ndarray:
+        prior = everyone + _count_in_bins(np.array([UNSEEN_ERROR]))
+        cumulative = (histograms + BORROWED_ERRORS * prior / prior.sum()).cumsum(1)
+        margins = [
+            np.interp(COVERAGE * counts[-1], np.append(0, counts), ERROR_EDGES)
+            for counts in cumulative
+        ]
+        return np.array(margins)
+
+    def readout(self, outputs: Tensor) -> Tensor:
+        # As tensors, since ONNX would round plain numbers to float32.
+        origin, unit = torch.tensor([self.origin, self.unit], dtype=outputs.dtype)
+        return self.expected(outputs) * unit + origin
+
+    def columns(
+        self, outputs: Tensor, margins: np.ndarray, at: Sequence[float], notes: list[str]
+    ) -> dict[str, Any]:
+        values = self.export_output(outputs).numpy()
+        lower, upper = self.interval(values, margins)
+        return {"prediction": values, "lower": lower, "upper": upper}
+
+    def export_output(self, outputs: Tensor) -> Tensor:
+        # In float32, a number far from 0 would lose digits.
+        return self.readout(outputs.double())[:, 0]
+
+    def _rmse(self, records: np.ndarray) -> Estimate:
+        from sklearn.metrics import root_mean_squared_error
+
+        value = float(root_mean_squared_error(records[:, TARGET], records[:, PREDICTION]))
+        influence = np.square(residuals_of(records)) / 2 / max(value, 1e-30)
+        return Estimate(value * self.unit, influence * self.unit)
+
+    def _mae(self, records: np.ndarray) -> Estimate:
+        return mean_of(np.abs(residuals_of(records)) * self.unit)
+
+    def _coverage(self, records: np.ndarray) -> Estimate:
+        return mean_of(self.is_covered(records).astype(np.float64))
+
+
+def residuals_of(records: np.ndarray) -> np.ndarray:
+    """Return each record's target less its prediction, in coded units."""
+    return records[:, TARGET] - records[:, PREDICTION]
+
+
+def _count_in_bins(error_sizes: np.ndarray) -> np.ndarray:
+    counts, _ = np.histogram(error_sizes.clip(max=ERROR_EDGES[-1]), ERROR_EDGES)
+    return counts
+
+
+def _r_squared(records: np.ndarray) -> Estimate | None:
+    from sklearn.metrics import r2_score
+
+    targets = records[:, TARGET]
+    if np.ptp(targets) == 0:
+        return None
+    value = float(r2_score(targets, records[:, PREDICTION]))
+    total_squares = (targets - targets.mean()) ** 2
+    residual_squares = np.square(residuals_of(records))
+    influence = ((1 - value) * total_squares - residual_squares) / total_squares.mean()
+    return Estimate(value, influence)

@@ -1,0 +1,75 @@
+"""Metrics of times to an event, where follow-up may have ended first. See metrics.py."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from aclmpi.tasks.metrics import Estimate
+
+
+def kaplan_meier(times: np.ndarray, happened: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Return the function from times to the estimated share that has had no event by then."""
+    from scipy.stats import CensoredData, ecdf
+
+    return ecdf(CensoredData.right_censored(times, ~happened)).sf.evaluate
+
+
+def brier_errors(
+    times: np.ndarray, happened: np.ndarray, chances: Mapping[float, np.ndarray]
+) -> np.ndarray:
+    """Return each example's part in Graf's Brier score, as the mean over some horizons.
+
+    `chances` has, for each horizon, the predicted chances of no event by then. An example counts
+    in inverse proportion to the chance of having been followed for so long.
+    """
+    still_followed = kaplan_meier(times, ~happened)
+    just_before = np.nextafter(times, -1)
+    event_weights = happened / np.maximum(still_followed(just_before), 1e-12)
+    errors = []
+    for horizon, predicted in chances.items():
+        if_later = (1 - predicted) ** 2 / still_followed(np.array(horizon))
+        if_earlier = event_weights * predicted**2
+        errors.append(np.where(times > horizon, if_later, if_earlier))
+    return np.mean(errors, 0)
+
+
+def concordance(times: np.ndarray, events: np.ndarray, risks: np.ndarray) -> Estimate | None:
+    """Return Harrell's concordance, in n log² n steps; or None if no pair can be compared.
+
+    Among the pairs in which one had the event first, it is the share where that one had the
+    higher risk. Equal risks count half. Follow-up that ends at the time of an event outlasted it.
+    """
+    happened = events > 0
+    _, time_ranks = np.unique(times, return_inverse=True)
+    _, risk_ranks = np.unique(risks, return_inverse=True)
+    order = 2 * time_ranks + ~happened
+    everyone = np.ones(len(times), bool)
+
+    as_first = _count_pairs(order.max() - order, risk_ranks, everyone) * happened
+    as_second = _count_pairs(order, risk_ranks.max() - risk_ranks, happened)
+    concordant, comparable = as_first + as_second
+    if not comparable.any():
+        return None
+    value = float(concordant.sum() / comparable.sum())
+    return Estimate(value, 2 * (concordant - value * comparable) / comparable.mean())
+
+
+def _count_pairs(order: np.ndarray, ranks: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """Count, for each example, the `counted` examples of a lower order.
+
+    The result's first row has those of a lower rank too, with ties as half; its second has all.
+    As in a Fenwick tree, each bit that is set in an order stands for one block of lower orders.
+    """
+    counts = np.zeros((2, len(order)))
+    rank_count = int(ranks.max()) + 1
+    for bit in range(int(order.max()).bit_length()):
+        blocks = order >> bit
+        keys = np.sort(blocks[counted] * rank_count + ranks[counted])
+        previous_block = (blocks - 1) * rank_count
+        start = np.searchsorted(keys, previous_block)
+        below = np.searchsorted(keys, previous_block + ranks)
+        at_or_below = np.searchsorted(keys, previous_block + ranks + 1)
+        end = np.searchsorted(keys, previous_block + rank_count)
+        bit_is_set = blocks & 1
+        counts += np.array([(below + at_or_below) / 2 - start, end - start]) * bit_is_set
+    return counts
