@@ -5,7 +5,8 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from aclmpi.engine.scheduling.costs import Costs, Curve, ModelCosts, Network
+from aclmpi.engine.scheduling.costs import ArchitectureCosts, Costs, Curve, Network
+from aclmpi.engine.stepwise.kind import Stepwise
 
 FAST = Network(1e-6, 1e12)
 
@@ -13,11 +14,14 @@ FAST = Network(1e-6, 1e12)
 def costs_of(workload, *_, network=FAST, read=0.0):
     """A step of 32 examples takes 1 s, 0.2 of it whatever the batch. Stacking saves nothing."""
     passes = Curve(np.array([1, 32]), np.array([0.225, 1.0]))
-    model = ModelCosts(passes, Curve(np.array([1, 64]), np.array([1.0, 64.0])), 0, 0, 0, 0)
+    stack = Curve(np.array([1, 64]), np.array([1.0, 64.0]))
+    model = ArchitectureCosts(passes=passes, stack=stack, update=0, score=0, setup=0, jitter=0)
     count = len(workload.architectures.templates)
     each = [Curve(np.array([1]), np.array([1.0]))] * count
-    rounds = {name: each for name, job in workload.jobs.items() if job.rounds}
-    return Costs([model] * count, rounds, network, read)
+    jobs = {
+        name: [] if isinstance(job.kind, Stepwise) else each for name, job in workload.jobs.items()
+    }
+    return Costs(architectures=[model] * count, jobs=jobs, network=network, read=read)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from support import set_up
 
 from aclmpi.engine.jobs import Job
 from aclmpi.engine.stepwise.batches import Batches, Member
-from aclmpi.engine.stepwise.work import GroupTrainer
+from aclmpi.engine.stepwise.work import GroupTrainer, Recipe
 
 WEIGHTS = np.array(
     [
@@ -31,7 +31,17 @@ def trainer_of(setup, job, models, pinned=False, start=None):
     if not pinned:
         data.borrow(np.arange(len(job.groups)))
     holders = data.federation.owners if pinned else None
-    return GroupTrainer(job, models, architectures, data, everyone, config.train, holders, start)
+    recipe = Recipe(architecture=0, config=config.train)
+    return GroupTrainer(
+        job,
+        models,
+        recipe,
+        architectures=architectures,
+        data=data,
+        team=everyone,
+        holders=holders,
+        start=start,
+    )
 
 
 def trained(setup, steps, label_prior=False, pinned=False):

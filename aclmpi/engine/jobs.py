@@ -1,42 +1,37 @@
 """What is to be trained, and what the loop asks of whoever trains it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from scipy.sparse import csr_array
 from torch import nn
 
-from aclmpi.config import TrainConfig
 from aclmpi.data.partitioning.folds import Held
+from aclmpi.engine.arithmetic import ceil_div
+from aclmpi.engine.kind import SHARED as SHARED
+from aclmpi.engine.kind import WorkKind
 from aclmpi.errors import InputError
 from aclmpi.models.state import State
 
-if TYPE_CHECKING:
-    from aclmpi.engine.rounds.work import RoundMethod
-
-CURVE_POINTS = 100
-# The number under which a round-based job is scheduled, and its shared models are checkpointed.
-SHARED = -1
+MAX_CURVE_POINTS = 100
 
 
 class Diverged(InputError):
     """A model is no longer finite. Every rank of its team raises this at the same step."""
 
 
-class Members(NamedTuple):
-    """Marks a job whose models no client uses as they are: they become parts of an ensemble."""
-
-    architecture: int  # its place among the run's templates
-    settings: dict[str, Any]  # in place of those of the config's `train`
-    begin: Callable[[nn.Module, int], None]  # makes a copy of the template the member of a number
+class Members(NamedTuple):  # SHIM
+    architecture: int
+    settings: dict[str, Any]
+    begin: Callable[[nn.Module, int], None]
 
 
 @dataclass(frozen=True)
 class Job:
-    """One method's training. A round-based job counts rounds as its steps."""
+    """The training of one method's models. Its `kind` says how they train, and what a step is."""
 
     name: str
     groups: np.ndarray  # each client's model
@@ -44,70 +39,113 @@ class Job:
     steps: int
     lr: float
     label_prior: bool = False
+    kind: WorkKind = None  # type: ignore[assignment]
     base: str | None = None  # the job whose model of their architecture these start from
-    rounds: "type[RoundMethod] | None" = None
+    part_of: str | None = None  # the method whose ensemble its models join, if they serve no client
     stride: int = 1  # steps between the points at which a team holds the same models
     evaluations: int = 1
     held: tuple[Held, ...] = ((),)  # the folds that the models do not train on, by turns
     patience: int = 0
     members: Members | None = None
 
+    def __post_init__(self) -> None:  # SHIM
+        from aclmpi.engine.stepwise.kind import EnsembleMembers, Stepwise
+
+        if self.members and self.kind is None:
+            kind = EnsembleMembers(**self.members._asdict())
+            object.__setattr__(self, "kind", kind)
+        elif self.kind is None:
+            object.__setattr__(self, "kind", Stepwise())
+        elif isinstance(self.kind, EnsembleMembers):
+            object.__setattr__(self, "members", self.kind)
+
+    @property
+    def rounds(self) -> bool:  # SHIM
+        return self.kind.step_name == "round"
+
+    def served(self, models: Sequence[int]) -> np.ndarray:  # SHIM
+        return self.curve_shares(models)
+
+    @property
+    def model_count(self) -> int:
+        """The number of models in the job's plan."""
+        return int(self.weights.shape[0])
+
+    @property
+    def scheduled_models(self) -> Sequence[int]:
+        """The numbers under which the job is scheduled, each with a step of its own."""
+        return self.kind.scheduled_models(self)
+
     @cached_property
     def users(self) -> list[np.ndarray]:
-        """By model, the clients that are scored with it."""
-        if self.members:
-            return [np.zeros(0, np.int64)] * self.weights.shape[0]
+        """For each model, the clients that are scored with it."""
+        if not self.kind.serves_clients:
+            return [np.zeros(0, np.int64)] * self.model_count
         ends = np.bincount(self.groups).cumsum()[:-1]
         return np.split(np.argsort(self.groups, kind="stable"), ends)
 
-    def served(self, models: Sequence[int]) -> np.ndarray:
-        """Each model's weight in the job's curves. Over all models, they sum to 1."""
-        if self.rounds or self.members:
-            return np.full(len(models), 1 if self.rounds else 1 / len(self.users))
-        return np.array([len(self.users[model]) for model in models]) / len(self.groups)
+    def users_of(self, models: Sequence[int]) -> np.ndarray:
+        """Return the clients that are scored with any of `models`, in ascending order."""
+        return np.sort(np.concatenate([self.users[model] for model in models]))
 
-    def architecture(self, model: int, of_client: np.ndarray) -> int:
-        return self.members.architecture if self.members else int(of_client[self.users[model][0]])
+    def feeders(self, model: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the clients that a model trains on, and their weights."""
+        row = slice(self.weights.indptr[model], self.weights.indptr[model + 1])
+        return self.weights.indices[row], self.weights.data[row]
 
     def held_by(self, model: int) -> Held:
+        """Return the folds that a model does not train on."""
         return self.held[model % len(self.held)]
 
-    def settings(self, config: TrainConfig) -> TrainConfig:
-        return config.model_copy(update=self.members.settings) if self.members else config
+    def curve_shares(self, models: Sequence[int]) -> np.ndarray:
+        """Return the weights of some scheduled models in the job's curves. All sum to 1."""
+        return self.kind.curve_shares(self, models)
+
+    def steps_done(self, running: Mapping[int, int], stored: Collection[int]) -> dict[int, int]:
+        """Return the step that a checkpoint has reached, for each scheduled model that has begun.
+
+        `running` has the step of each snapshot, and `stored` the numbers of the finished models.
+        """
+        return self.kind.steps_done(self, running, stored)
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        """The names under which its models are scored and stored."""
-        return (self.name, *(self.rounds.also_yields if self.rounds else ()))
+        """The names under which the job's models are scored and stored."""
+        return (self.name, *self.kind.extra_outputs)
 
     @property
     def marks(self) -> list[int]:
-        """The steps after which it is scored: evenly spaced, and ending with the last."""
-        strides, count = -(-self.steps // self.stride), self.evaluations
-        marks = {-(-strides * (i + 1) // count) * self.stride for i in range(count)}
-        return sorted({min(self.steps, step) for step in marks})
+        """The steps after which the job is scored: evenly spaced, and ending with the last."""
+        strides = ceil_div(self.steps, self.stride)
+        marks = set()
+        for evaluation in range(1, self.evaluations + 1):
+            step = ceil_div(strides * evaluation, self.evaluations) * self.stride
+            marks.add(min(step, self.steps))
+        return sorted(marks)
 
     @property
     def curve_points(self) -> int:
-        return min(CURVE_POINTS, self.steps)
+        """The number of points in the loss curve."""
+        return min(MAX_CURVE_POINTS, self.steps)
 
     @property
     def curve_ends(self) -> np.ndarray:
-        """From 0: the steps after which each point of the loss curve is complete."""
-        return -(-np.arange(self.curve_points + 1) * self.steps // self.curve_points)
+        """Step 0, and then the step after which each point of the loss curve is complete."""
+        points = np.arange(self.curve_points + 1)
+        return ceil_div(points * self.steps, self.curve_points)
 
-    def feeders(self, model: int) -> tuple[np.ndarray, np.ndarray]:
-        """The clients that a model trains on, and their weights."""
-        span = slice(*self.weights.indptr[model : model + 2])
-        return self.weights.indices[span], self.weights.data[span]
+    def curve_point(self, step: int) -> int:
+        """Return the point of the loss curve that a step counts towards."""
+        return step * self.curve_points // self.steps
 
 
-class Output(NamedTuple):
-    """Each client's model number, and that model. Asking for one may overwrite the one before."""
+@dataclass(frozen=True)
+class Output:
+    """A job's models as they stand, for one rank to score and to store."""
 
-    groups: np.ndarray
-    model_of: Callable[[int], nn.Module]
-    unused: Mapping[int, nn.Module] = {}  # models of no client, which this rank is to store
+    groups: np.ndarray  # each client's model number
+    model_of: Callable[[int], nn.Module]  # by client; a call may overwrite the last one's model
+    unused: Mapping[int, nn.Module | State] = field(default_factory=dict)  # of no client, to store
     errors: np.ndarray | None = None  # every client's histogram, if none is held out to give one
 
 
@@ -119,20 +157,25 @@ class Work(Protocol):
 
     @property
     def examples(self) -> int:
-        """That this rank has trained on."""
+        """The number of examples that this rank has trained on."""
 
-    def step(self, step: int) -> None: ...
+    def step(self, step: int) -> None:
+        """Take the step of this number, counted from 0."""
 
     def settle(self, done: int) -> np.ndarray:
-        """Raise Diverged if need be. Returns what this rank has since added to the loss curve."""
+        """Return what this rank has added to each point of the loss curve since the last call.
+
+        `done` steps have been taken. Raises `Diverged` if a model is no longer finite.
+        """
 
     def outputs(self) -> list[Output]:
-        """One for each of the job's `outputs`."""
+        """Return the models as they stand, for each of the job's `outputs`."""
 
     def snapshots(self) -> Iterator[tuple[int, State]]:
-        """All that is needed to go on, by number. Each comes from one rank of the team."""
+        """Yield all that is needed to go on, by number. Each comes from one rank of the team."""
 
-    def restore(self, snapshots: Mapping[int, State]) -> None: ...
+    def restore(self, snapshots: Mapping[int, State]) -> None:
+        """Go on from what `snapshots` yielded, perhaps on another number of ranks."""
 
     def model_bytes(self) -> int:
-        """Of this rank's parameters, gradients and optimiser state."""
+        """Return the size of this rank's parameters, gradients and optimiser state."""

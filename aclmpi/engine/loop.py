@@ -61,7 +61,8 @@ class Loop:
         with self._timed("train", team):
             work = make_work(assignment, team)
             if assignment.first:
-                numbers = list(waiting) if work.job.rounds else assignment.models
+                scheduled = work.job.scheduled_models
+                numbers = [n for n in waiting if n in assignment.models or n not in scheduled]
                 work.restore({number: load(waiting.pop(number).data) for number in numbers})
         self._train(work, assignment, team)
         if assignment.successor is not None:
@@ -77,7 +78,7 @@ class Loop:
     def _train(self, work: Work, assignment: Assignment, team: Team) -> None:
         marks, stride = work.job.marks, work.job.stride
         done, interval = assignment.first, stride
-        share = float(work.job.served(assignment.models).sum()) / team.world.size
+        share = float(work.job.curve_shares(assignment.models).sum()) / team.world.size
         while done < assignment.last:
             first, began = done, time.perf_counter()
             done = min(first + interval, assignment.last, next(m for m in marks if m > first))
@@ -123,7 +124,7 @@ class Loop:
         with self._timed("store", team):
             for name, output in outputs.items() if final else ():
                 self._store(name, output, work.clients)
-                if job.rounds and team.world.is_root:
+                if job.kind.reports_groups and team.world.is_root:
                     tally.groups[name] = output.groups.tolist()
 
     def _store(self, name: str, output: Output, clients: np.ndarray) -> None:
@@ -131,7 +132,7 @@ class Loop:
         firsts = np.intersect1d(np.unique(output.groups, return_index=True)[1], clients).tolist()
         used = ((int(output.groups[client]), output.model_of(client)) for client in firsts)
         for number, model in itertools.chain(used, output.unused.items()):
-            data = save(state_of(model))
+            data = save(model if isinstance(model, dict) else state_of(model))
             self.mail.post(0, Finished(name, number, data), len(data))
 
     def _snapshots(self, work: Work, step: int) -> Iterator[Snapshot]:

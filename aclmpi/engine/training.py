@@ -1,6 +1,7 @@
 """From jobs to stored models: measure, schedule, read what is needed, and run the stages."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -8,23 +9,50 @@ import numpy as np
 
 from aclmpi.distributed.signals import StopRequests
 from aclmpi.distributed.teams import Team
+from aclmpi.distributed.world import World
 from aclmpi.engine.data import ClientData
-from aclmpi.engine.jobs import SHARED, Work
+from aclmpi.engine.jobs import Work
+from aclmpi.engine.kind import WorkContext
 from aclmpi.engine.loop import Loop, Usage
 from aclmpi.engine.recording.coordinator import Coordinator
 from aclmpi.engine.recording.recorder import Recorder
+from aclmpi.engine.scheduling.costs import Costs
 from aclmpi.engine.scheduling.measuring import measure
-from aclmpi.engine.scheduling.schedule import Assignment, Choice, Schedule
+from aclmpi.engine.scheduling.schedule import Assignment, Choice, Schedule, Stage
 from aclmpi.engine.scheduling.scheduler import Scheduler
 from aclmpi.engine.scheduling.workload import Workload
-from aclmpi.engine.stepwise.work import GroupTrainer
 from aclmpi.models.state import State
 from aclmpi.storage.folder import RunFolder
 
 
 class Trained(NamedTuple):
+    """How the training went. Its results are with the recorder."""
+
     schedule: Schedule
     usage: list[Usage]  # of each rank
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkFactory:
+    """Creates this rank's work for the assignments of a schedule."""
+
+    workload: Workload
+    schedule: Schedule
+    data: ClientData
+    base_models: Mapping[tuple[str, int], State]  # that other jobs start from, by job and number
+
+    def create(self, assignment: Assignment, team: Team) -> Work:
+        """Return the work of an assignment, at step 0. Every rank of the team must call it."""
+        job = self.workload.jobs[assignment.job]
+        context = WorkContext(
+            workload=self.workload,
+            assignment=assignment,
+            data=self.data,
+            team=team,
+            effort=self.schedule.effort[job.name],
+            base_models=self.base_models,
+        )
+        return job.kind.create_work(job, context)
 
 
 def train(
@@ -35,82 +63,80 @@ def train(
     recorder: Recorder | None,
     stop: StopRequests,
 ) -> Trained:
-    """Collective. Rank 0 has the `recorder`, which ends up with the results."""
+    """Train, score and store every job of a workload. Every rank must call it.
+
+    Rank 0 has the `recorder`, which knows what earlier attempts did, and ends up with the results.
+    """
     world = everyone.world
-    costs = None
-    if world.size > 1 and workload.movable.any():
-        costs = measure(workload, data, everyone, world.size)
-
-    def plan() -> Schedule:
-        assert recorder
-        # An earlier attempt's teams are kept where they still fit, so its rounding is too.
-        layout, earlier = [world.size, int(workload.movable.sum())], recorder.progress.teams
-        choices = None
-        if earlier.get("layout") == layout:
-            choices = {job: Choice(*choice) for job, choice in earlier["choices"].items()}
-        schedule = Scheduler(workload, costs, recorder.steps_done()).schedule(choices)
-        recorder.progress.teams = {"layout": layout, "choices": schedule.choices}
-        recorder.expect(schedule)
-        return schedule
-
-    schedule = world.on_root(plan)
-    with world.agreement():
-        data.borrow(np.flatnonzero(workload.borrowed(schedule)[world.rank]))
+    costs = measure(workload, data, everyone, world.size) if workload.has_choices else None
+    schedule = world.on_root(partial(_make_schedule, workload, costs, recorder))
+    borrow_clients(workload, schedule, data, world)
     data.federation.read = None  # it may hold a whole table
-    seconds = workload.config.train.checkpoint_seconds
-    with Coordinator(world, recorder, stop, seconds).connected() as coordinator:
+
+    checkpoint_seconds = workload.config.train.checkpoint_seconds
+    with Coordinator(world, recorder, stop, checkpoint_seconds).connected() as coordinator:
         if recorder:
             _send_snapshots(workload, schedule, recorder, coordinator)
         coordinator.mail.flush()
         loop = Loop(data, everyone, coordinator)
         for stage in schedule.stages:
-            bases = {workload.jobs[assignment.job].base or "" for assignment in stage.assignments}
-            models = [
-                (b, n) for b in sorted(bases - {""}) for n in range(len(workload.jobs[b].users))
-            ]
-            starts = {model: world.on_root(partial(folder.model, *model)) for model in models}
-            loop.run(stage, work_maker(workload, schedule, data, starts))
+            base_models = _read_base_models(workload, stage, folder, world)
+            factory = WorkFactory(
+                workload=workload, schedule=schedule, data=data, base_models=base_models
+            )
+            loop.run(stage, factory.create)
         if not schedule.stages:
             coordinator.meet()
         loop.usage.bytes_sent += coordinator.mail.bytes_sent
     return Trained(schedule, world.allgather(loop.usage))
 
 
-def work_maker(
-    workload: Workload, schedule: Schedule, data: ClientData, starts: dict[tuple[str, int], State]
-) -> Callable[[Assignment, Team], Work]:
-    """`starts` has the models that others start from, by job and number."""
-    architectures, config = workload.architectures, workload.config
+def borrow_clients(workload: Workload, schedule: Schedule, data: ClientData, world: World) -> None:
+    """Read the clients that a schedule gives this rank beside its own. Every rank must call it."""
+    with world.agreement():
+        needed = workload.borrowed(schedule)[world.rank]
+        data.borrow(np.flatnonzero(needed))
 
-    def make(assignment: Assignment, team: Team) -> Work:
-        job = workload.jobs[assignment.job]
-        if job.rounds:
-            hosting = workload.hosting(assignment, schedule.effort[assignment.job])
-            return job.rounds(job, architectures, data, team, config, hosting)
-        holders, start = workload.holders(assignment), None
-        if job.base:
-            client = job.users[assignment.models[0]][0]
-            start = starts.get((job.base, int(workload.jobs[job.base].groups[client])))
-        return GroupTrainer(
-            job, assignment.models, architectures, data, team, config.train, holders, start
-        )
 
-    return make
+def _make_schedule(workload: Workload, costs: Costs | None, recorder: Recorder | None) -> Schedule:
+    """Schedule what is left to do, and tell the recorder. It runs on rank 0.
+
+    An earlier attempt's teams are kept where they still fit, so that its rounding is too.
+    """
+    assert recorder
+    layout = [workload.ranks, int(workload.movable.sum())]
+    earlier = recorder.progress.teams
+    choices = None
+    if earlier.get("layout") == layout:
+        choices = {job: Choice(*stored) for job, stored in earlier["choices"].items()}
+    schedule = Scheduler(workload, costs, recorder.steps_done()).schedule(choices)
+    recorder.progress.teams = {"layout": layout, "choices": schedule.choices}
+    recorder.expect(schedule)
+    return schedule
 
 
 def _send_snapshots(
     workload: Workload, schedule: Schedule, recorder: Recorder, coordinator: Coordinator
 ) -> None:
-    """Each of a checkpoint's models goes to the ranks that go on with it."""
+    """Mail each of a checkpoint's snapshots to the ranks that go on with it."""
     for assignment in schedule.assignments:
         steps = recorder.progress.running.get(assignment.job, {})
         if steps.get(assignment.models[0]) != assignment.first:
-            continue
-        receivers = dict.fromkeys(assignment.models, assignment.ranks)
-        if clients := steps.keys() - {SHARED} if SHARED in receivers else ():
-            homes = workload.hosting(assignment, schedule.effort[assignment.job]).homes
-            receivers |= {client: (assignment.ranks[homes[client]],) for client in clients}
+            continue  # it starts afresh, or from what another rank hands over
+        receivers = workload.kind_of(assignment).snapshot_receivers(workload, assignment, steps)
         for number, ranks in receivers.items():
             snapshot = recorder.checkpoints.snapshot(assignment.job, number, assignment.first)
             for rank in ranks:
                 coordinator.hand_over(snapshot, rank)
+
+
+def _read_base_models(
+    workload: Workload, stage: Stage, folder: RunFolder, world: World
+) -> dict[tuple[str, int], State]:
+    """Return the stored models that a stage's jobs start from. Every rank must call it."""
+    jobs = [workload.jobs[assignment.job] for assignment in stage.assignments]
+    models = {}
+    for base in sorted({job.base for job in jobs if job.base}):
+        for number in range(workload.jobs[base].model_count):
+            models[base, number] = world.on_root(partial(folder.model, base, number))
+    return models

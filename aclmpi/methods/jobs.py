@@ -8,10 +8,11 @@ from aclmpi.config import Config
 from aclmpi.data.federation import Federation
 from aclmpi.engine.architectures import Architectures
 from aclmpi.engine.jobs import Job
+from aclmpi.engine.rounds.kind import PrivateRounds, Rounds
 from aclmpi.engine.rounds.private import privately
 from aclmpi.engine.scheduling.workload import Workload
 from aclmpi.methods.baselines import centralized
-from aclmpi.methods.partial.members import members_job
+from aclmpi.methods.partial.pooling import split_plans
 from aclmpi.methods.registry import method_of
 from aclmpi.models.assignment import assign
 from aclmpi.planning.plan import Plan, by_architecture, by_size
@@ -42,12 +43,14 @@ def make_workload(
     ranks: int,
 ) -> Workload:
     """A plan that pools in part has a job for its networks, which are blended afterwards."""
-    whole = {name: plan for name, plan in plans.items() if plan.bins is None}
+    whole, poolings = split_plans(plans)
     intervals = bool(task_of(federation.encoding).bins)
     jobs = make_jobs(whole, config, federation.sizes, architectures.of_client, intervals)
-    for name in (name for name in plans if name not in whole):
-        job, architectures = members_job(name, plans[name], config, federation, architectures)
-        jobs.append(job)
+    for pooling in poolings:
+        member_jobs, architectures = pooling.make_jobs(
+            train=config.train, seed=config.seed, federation=federation, architectures=architectures
+        )
+        jobs += member_jobs
     return Workload.of(jobs, config, architectures, federation, ranks)
 
 
@@ -81,9 +84,9 @@ def make_jobs(
             job = replace(job, steps=train.finetune_steps, lr=train.finetune_lr or train.lr / 5)
         if method.rounds:
             job = replace(
-                job, steps=config.fed.rounds, lr=config.fed.lr, rounds=method.rounds, stride=1
+                job, steps=config.fed.rounds, lr=config.fed.lr, kind=Rounds(method.rounds), stride=1
             )
         if config.privacy:
-            job = replace(job, rounds=privately(method.rounds), stride=1, held=((),))
+            job = replace(job, kind=PrivateRounds(privately(method.rounds)), stride=1, held=((),))
         jobs.append(job)
     return jobs

@@ -13,8 +13,9 @@ from aclmpi.config import ModelConfig, load_config
 from aclmpi.distributed.placement import place
 from aclmpi.engine.architectures import Architectures
 from aclmpi.engine.jobs import SHARED, Job
+from aclmpi.engine.rounds.kind import Rounds
 from aclmpi.engine.rounds.work import RoundMethod
-from aclmpi.engine.scheduling.costs import Network, Timer
+from aclmpi.engine.scheduling.costs import CostModel, Network
 from aclmpi.engine.scheduling.forecast import Disk
 from aclmpi.engine.scheduling.scheduler import Scheduler
 from aclmpi.engine.scheduling.workload import Workload
@@ -36,22 +37,22 @@ def workload(jobs, ranks, movable=True, model="own:net"):
         [ModelConfig(name=model)], [template], np.zeros(CLIENTS, int), device, 0
     )
     return Workload(
-        {each.name: each for each in jobs},
-        load_config({"data": "digits"}),
-        architectures,
-        SIZES,
-        SIZES,
-        1000,
-        np.full(CLIENTS, True) & movable,
-        place(SIZES, ranks),
-        ranks,
+        jobs={each.name: each for each in jobs},
+        config=load_config({"data": "digits"}),
+        architectures=architectures,
+        sizes=SIZES,
+        test_sizes=SIZES,
+        example_bytes=1000,
+        movable=np.full(CLIENTS, True) & movable,
+        owners=place(SIZES, ranks),
+        ranks=ranks,
     )
 
 
 def scheduled(work, **options):
     costs = costs_of(work, **options)
     schedule = Scheduler(work, costs).schedule()
-    return schedule, schedule.seconds(Timer(work, costs).seconds)
+    return schedule, schedule.seconds(CostModel(work, costs).seconds)
 
 
 @pytest.mark.parametrize(("models", "ranks"), [(4, 2), (3, 2), (7, 3), (64, 64), (65, 64), (21, 8)])
@@ -65,9 +66,9 @@ def test_with_enough_models_no_rank_waits_and_nothing_is_summed(models, ranks):
 def test_the_rank_that_finishes_a_model_is_left_time_to_score_it():
     work = workload([job("a", 3)], 2)
     costs = costs_of(work)
-    costs = replace(costs, models=[costs.models[0]._replace(score=0.02)])
+    costs = replace(costs, architectures=[replace(costs.architectures[0], score=0.02)])
     (stage,) = Scheduler(work, costs).schedule().stages
-    assert np.ptp(stage.ends(2, Timer(work, costs).seconds)) <= 1
+    assert np.ptp(stage.ends(2, CostModel(work, costs).seconds)) <= 1
 
 
 def test_teams_grow_while_that_pays():
@@ -89,7 +90,7 @@ def test_methods_go_side_by_side_and_a_warm_one_after_its_base():
 
 
 def test_round_based_methods_go_side_by_side_once_ranks_outnumber_their_clients():
-    jobs = [job(name, 1, rounds=RoundMethod) for name in "abc"]
+    jobs = [job(name, 1, kind=Rounds(RoundMethod)) for name in "abc"]
     assert scheduled(workload(jobs, 13))[0].stages[0].teams == [tuple(range(13))]
     (stage,) = scheduled(workload(jobs, 39))[0].stages
     assert [len(team) for team in stage.teams] == [13, 13, 13]
@@ -127,14 +128,14 @@ def test_a_resumed_run_keeps_its_teams_though_fewer_models_remain():
 def test_any_schedule_takes_every_step_once_and_cannot_deadlock(seed):
     rng = np.random.default_rng(seed)
     jobs = [job("base", 1), job("warm", rng.integers(1, 9), base="base", stride=4)]
-    jobs += [job("many", rng.integers(1, 70)), job("rounds", 1, rounds=RoundMethod)][
+    jobs += [job("many", rng.integers(1, 70)), job("rounds", 1, kind=Rounds(RoundMethod))][
         : rng.integers(3)
     ]
     mixed = csr_array(0.9 * jobs[1].weights + 0.1 * jobs[1].weights[::-1])
     jobs[1] = replace(jobs[1], weights=mixed)
     movable = rng.random(CLIENTS) >= rng.choice([0, 0, 0.02, 1])
     work = workload(jobs, int(rng.integers(1, 20)), movable, rng.choice(["mlp", "own:net"]))
-    numbers = {j.name: [SHARED] if j.rounds else range(j.weights.shape[0]) for j in jobs}
+    numbers = {j.name: [SHARED] if j.name == "rounds" else range(j.weights.shape[0]) for j in jobs}
     reached = {
         j: {m: int(rng.choice([0, 0, 0, 40, STEPS])) for m in own} for j, own in numbers.items()
     }

@@ -1,11 +1,12 @@
 """What `plan` and `scale` share: schedules and forecasts for rank counts that are not running."""
 
+import statistics
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-from aclmpi.engine.scheduling.costs import Costs, Timer
+from aclmpi.engine.scheduling.costs import CostModel, Costs
 from aclmpi.engine.scheduling.forecast import Disk, Forecast, forecast
 from aclmpi.engine.scheduling.schedule import Schedule
 from aclmpi.engine.scheduling.scheduler import Scheduler
@@ -15,47 +16,70 @@ from aclmpi.storage.files import write_bytes
 MAX_RANKS = 1024
 # For each architecture. A run takes less, since it only compares costs with each other.
 MEASURING_SECONDS = 2.0
-# One more doubling must be this much faster, or its new ranks count as idle.
+# One more doubling must be this much faster, or its added ranks count as idle.
 MIN_SPEED_UP = 1.05
+LARGE_FILE_BYTES = 2**22
+WRITES_TIMED = 3
 
 
-class Projection(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Projection:
+    """How a workload would go on some number of ranks."""
+
     schedule: Schedule
-    timer: Timer
+    cost_model: CostModel
     forecast: Forecast
+
+    @property
+    def ranks(self) -> int:
+        return self.schedule.ranks
 
 
 def project(workload: Workload, ranks: int, costs: Costs, disk: Disk) -> Projection:
-    workload = workload.on(ranks)
-    schedule, timer = Scheduler(workload, costs).schedule(), Timer(workload, costs)
-    return Projection(schedule, timer, forecast(schedule, timer, disk))
+    """Return the schedule that a run on so many ranks would make, and what that would take."""
+    workload = workload.on_ranks(ranks)
+    schedule = Scheduler(workload, costs).schedule()
+    cost_model = CostModel(workload, costs)
+    return Projection(
+        schedule=schedule, cost_model=cost_model, forecast=forecast(schedule, cost_model, disk)
+    )
 
 
 def doublings(workload: Workload, start: Projection, disk: Disk) -> Iterator[Projection]:
-    """Of the ranks, for as long as all would have work; then the most that would."""
-    last, costs = start, start.timer.costs
-    while 2 * last.schedule.ranks <= MAX_RANKS:
-        found = project(workload, 2 * last.schedule.ranks, costs, disk)
-        full = found.schedule.busy_ranks == found.schedule.ranks
-        if not full:
-            found = project(
-                workload, max(found.schedule.busy_ranks, last.schedule.ranks), costs, disk
-            )
-        if last.forecast.seconds < MIN_SPEED_UP * found.forecast.seconds:
+    """Yield projections for twice the ranks of `start`, and so on, for as long as that pays.
+
+    Where some ranks of a doubling would be idle, the last has only those that would not.
+    """
+    costs = start.cost_model.costs
+    previous = start
+    while 2 * previous.ranks <= MAX_RANKS:
+        larger = project(workload, 2 * previous.ranks, costs, disk)
+        busy_ranks = larger.schedule.busy_ranks
+        some_idle = busy_ranks < larger.ranks
+        if some_idle:
+            larger = project(workload, max(busy_ranks, previous.ranks), costs, disk)
+        if previous.forecast.seconds < MIN_SPEED_UP * larger.forecast.seconds:
             return
-        yield (last := found)
-        if not full:
+        yield larger
+        if some_idle:
             return
+        previous = larger
 
 
 def measure_disk(folder: Path) -> Disk:
-    """By writing in `folder` as a run would."""
+    """Return the speed of a folder's disk, found by writing there as a run would."""
+    small = _time_writing(folder / ".probe", 1)
+    large = _time_writing(folder / ".probe", LARGE_FILE_BYTES)
+    return Disk(latency=small, bandwidth=LARGE_FILE_BYTES / max(large - small, large / 2))
 
-    def seconds(size: int) -> float:
-        data, began = bytes(size), time.perf_counter()
-        write_bytes(folder / ".probe", data)
-        (folder / ".probe").unlink()
-        return time.perf_counter() - began
 
-    short, long = (sorted(seconds(size) for _ in range(3))[1] for size in (1, 2**22))
-    return Disk(short, 2**22 / max(long - short, long / 2))
+def _time_writing(path: Path, size: int) -> float:
+    """Return the median time to write and remove a file of `size` bytes."""
+    data = bytes(size)
+    timings = []
+    for _ in range(WRITES_TIMED):
+        began = time.perf_counter()
+        write_bytes(path, data)
+        path.unlink()
+        timings.append(time.perf_counter() - began)
+    return statistics.median(timings)

@@ -30,10 +30,11 @@ from aclmpi.distributed.world import World
 from aclmpi.engine.jobs import Work
 from aclmpi.engine.scheduling.costs import Costs, Network, Pace
 from aclmpi.engine.scheduling.forecast import Disk, Forecast, forecast
-from aclmpi.engine.scheduling.measuring import finish, measure
+from aclmpi.engine.scheduling.measuring import measure
+from aclmpi.engine.scheduling.probe import wait_for_device
 from aclmpi.engine.scheduling.schedule import Assignment, Schedule
 from aclmpi.engine.scheduling.workload import Workload
-from aclmpi.engine.training import work_maker
+from aclmpi.engine.training import WorkFactory
 from aclmpi.methods.jobs import make_plans
 from aclmpi.planning.plan import Plan
 from aclmpi.reports.scaling import Point
@@ -118,13 +119,13 @@ def _projected(ahead: Projection, disk: Disk, doubt: float) -> Point:
 
     def seconds(factor: float) -> float:
         def pace(assignment: Assignment) -> Pace:
-            compute, communication = ahead.timer.pace(assignment)
-            return Pace(compute, communication * factor)
+            own = ahead.cost_model.pace(assignment)
+            return replace(own, communication=own.communication * factor)
 
-        return forecast(ahead.schedule, ahead.timer, disk, pace).seconds
+        return forecast(ahead.schedule, ahead.cost_model, disk, measured_pace=pace).seconds
 
     low, high = seconds(1 / NETWORK_DOUBT) / (1 + doubt), seconds(NETWORK_DOUBT) * (1 + doubt)
-    return _point(ahead.timer.workload, ahead.forecast, low, high, True)
+    return _point(ahead.cost_model.workload, ahead.forecast, low, high, True)
 
 
 def _measured(
@@ -132,7 +133,8 @@ def _measured(
 ) -> tuple[Point, float]:
     """Collective. Also returns how far off the cost model may be, as a share."""
     world = setup.everyone.world
-    schedule, timer, modelled = project(workload, world.size, costs, disk)
+    p = project(workload, world.size, costs, disk)
+    schedule, timer, modelled = p.schedule, p.cost_model, p.forecast
     with world.agreement():
         setup.data.borrow(np.flatnonzero(workload.borrowed(schedule)[world.rank]))
     timings: dict[object, list[np.ndarray]] = {}
@@ -143,7 +145,13 @@ def _measured(
 
     def replayed(repeats: slice) -> Forecast:
         return forecast(
-            schedule, timer, disk, lambda a: Pace(*paces[_kind(workload, a)][repeats].mean(0))
+            schedule,
+            timer,
+            disk,
+            measured_pace=lambda a: Pace(
+                compute=paces[_kind(workload, a)][repeats, 0].mean(),
+                communication=paces[_kind(workload, a)][repeats, 1].mean(),
+            ),
         )
 
     found = replayed(slice(None))
@@ -157,18 +165,18 @@ def _measured(
 
 def _kind(workload: Workload, assignment: Assignment) -> object:
     """Assignments of one kind take the same time for a step."""
-    job, models, ranks = assignment[:3]
-    if workload.jobs[job].rounds or workload.config.train.gradient == "exact":
-        return job, models, len(ranks)
-    team = (job, ranks) if assignment.pinned and len(ranks) > 1 else len(ranks)
-    return workload.architecture(job, models[0]), len(models), team
+    return workload.kind_of(assignment).pace_key(workload, assignment)
 
 
 def _paces(
     workload: Workload, schedule: Schedule, setup: Setup, steps: int
 ) -> dict[object, np.ndarray]:
     """Collective. For each kind of this rank's work, (REPEATS, 2): compute and communication."""
-    everyone, make, found = setup.everyone, work_maker(workload, schedule, setup.data, {}), {}
+    everyone, make, found = (
+        setup.everyone,
+        WorkFactory(workload=workload, schedule=schedule, data=setup.data, base_models={}).create,
+        {},
+    )
     for stage in schedule.stages:
         with form_teams(stage.teams, everyone) as team:
             kinds = {_kind(workload, a): a for a in stage.of(everyone.world.rank)}
@@ -181,13 +189,14 @@ def _paces(
 
 def _timed(work: Work, team: Team, steps: int) -> np.ndarray:
     job, reducer, timings = work.job, team.reducer, []
-    lengths = [WARM_UP_STEPS] + [-(-steps // job.stride) * job.stride] * REPEATS
+    warm_up, length = job.kind.trial_steps(job, steps)
+    lengths = [warm_up] + [length] * REPEATS
     done = 1  # past anything that a method does only at its start
-    for length in [0] + [1] * REPEATS if job.rounds else lengths:
+    for length in lengths:
         began, before = time.perf_counter(), reducer.communication
         for step in range(done, done + length):
             work.step(step % job.steps)
-        finish(reducer.device)
+        wait_for_device(reducer.device)
         done, waited = done + length, reducer.communication - before
         timings.append(np.array([time.perf_counter() - began - waited, waited]) / max(length, 1))
     return np.array(timings[1:])

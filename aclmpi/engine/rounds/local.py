@@ -65,7 +65,7 @@ class LocalTrainer:
         template = architectures.templates[architecture]
         plain = architectures.built_in and not (config.momentum or config.weight_decay)
         direct = plain and large_dense_layer(template) is not None
-        seats = architectures.stack_size(architecture, CACHED_VALUES)
+        seats = architectures.stack_size(architecture, cached_values=CACHED_VALUES)
         self.seats = min(seats, MAX_SEATS) if stack and not direct else 1
         self.stack = ModelStack(template, self.seats)
         self.optimiser: Optimiser = Sgd([self.stack.parameters], config.momentum)
@@ -101,7 +101,7 @@ class LocalTrainer:
         stack, config = self.stack, self.config
         rngs = [stream(architectures.seed, "epochs", client, number) for client in clients]
         totals, taken = torch.zeros(len(clients), device=data.device), np.zeros(len(clients))
-        architectures.seed_noise(clients[0], number)
+        architectures.seed_dropout(clients[0], number)
         for phase in objective.phases:
             changed = objective.penalty or objective.proximal or phase.trained or architectures.bf16
             descent = None if changed else self._descent

@@ -1,15 +1,14 @@
 """Choosing teams. Models are independent, so a batch is split only when ranks are left over."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from aclmpi.distributed.teams import Ranks
-from aclmpi.engine.jobs import SHARED, Job
-from aclmpi.engine.rounds.sampling import ClientSampler
-from aclmpi.engine.scheduling.costs import Costs, Timer
-from aclmpi.engine.scheduling.packing import Unit, pack
-from aclmpi.engine.scheduling.schedule import Assignment, Choice, Schedule, Stage
+from aclmpi.engine.jobs import Job
+from aclmpi.engine.scheduling.costs import CostModel, Costs
+from aclmpi.engine.scheduling.packing import Unplaced, pack
+from aclmpi.engine.scheduling.schedule import Assignment, Choice, Schedule, Stage, total_seconds
 from aclmpi.engine.scheduling.workload import Workload
 
 # Larger teams must save this much. Timings vary, and a choice that followed every small
@@ -19,11 +18,19 @@ MIN_SECONDS = 0.5
 # What a rank may read beside its own clients. Reading may also take half of the training time.
 BORROWED_BYTES = 2**30
 BORROWED_SECONDS = 10.0
+# Stands in for a time to read an example that was too short to measure.
+MIN_READ_SECONDS = 1e-12
+
+# Each job's choice, by the job's name.
+Choices = dict[str, Choice]
 
 
 class Scheduler:
-    """`done` has, by job, the steps that a checkpoint's models have taken. Without `costs`,
-    nothing may be left to choose: there is one rank, or no client can move."""
+    """Makes the schedule of a workload, or of what a checkpoint has left of it.
+
+    `done` has, by job, the steps that a checkpoint's models have taken. Without `costs`, nothing
+    may be left to choose: there is one rank, or no client can move.
+    """
 
     def __init__(
         self,
@@ -31,141 +38,141 @@ class Scheduler:
         costs: Costs | None,
         done: Mapping[str, Mapping[int, int]] | None = None,
     ) -> None:
-        self.workload, self.ranks, self.done = workload, workload.ranks, done or {}
-        self.timer = Timer(workload, costs) if costs else None
-        self._units: dict[tuple[str, Choice], list[Unit]] = {}
-        jobs = [job for job in workload.jobs.values() if self.units(job, Choice())]
-        waiting = [job for job in jobs if job.base in {other.name for other in jobs}]
-        self.levels = [[job for job in jobs if all(job is not other for other in waiting)], waiting]
+        self._workload = workload
+        self._done = done or {}
+        self._cost_model = CostModel(workload, costs) if costs else None
+        self._unplaced_by_choice: dict[tuple[str, Choice], list[Unplaced]] = {}
+        self._waves = self._order_jobs()
 
     def schedule(self, choices: Mapping[str, Choice] | None = None) -> Schedule:
-        """With the `choices` of an earlier attempt, the models come out as they would have."""
+        """Return the schedule. With an earlier attempt's `choices`, its rounding is kept too."""
         if choices is not None:
-            return self._arranged(dict(choices))
+            return self._arrange(dict.fromkeys(self._workload.jobs, Choice()) | dict(choices))
         pinned: set[str] = set()
         while True:
-            found = {name: Choice(pinned=name in pinned) for name in self.workload.jobs}
-            for jobs in self.levels:
-                found |= self._chosen(jobs, found | self._round_teams(jobs, found))
-            if (job := self._greediest(schedule := self._arranged(found))) is None:
+            schedule = self._arrange(self._choose(pinned))
+            greedy_job = self._job_that_reads_too_much(schedule)
+            if greedy_job is None:
                 return schedule
-            pinned.add(job)
+            pinned.add(greedy_job)
 
-    def units(self, job: Job, choice: Choice) -> list[Unit]:
-        if (job.name, choice) not in self._units:
-            self._units[job.name, choice] = list(self._split(job, choice))
-        return self._units[job.name, choice]
+    def _order_jobs(self) -> list[list[Job]]:
+        """Return the unfinished jobs that can start at once, then those that wait for a base."""
+        unfinished = [job for job in self._workload.jobs.values() if self._unplaced(job, Choice())]
+        names = {job.name for job in unfinished}
+        ready = [job for job in unfinished if job.base not in names]
+        waiting = [job for job in unfinished if job.base in names]
+        return [ready, waiting]
 
-    def _split(self, job: Job, choice: Choice) -> Iterator[Unit]:
-        workload, done = self.workload, self.done.get(job.name, {})
-        for models, team, home in self._stacks(job, choice):
-            for step in sorted({done.get(model, 0) for model in models} - {job.steps}):
-                own = tuple(model for model in models if done.get(model, 0) == step)
-                ranks = team or tuple(range(min(choice.ranks, workload.ranks)))
-                assignment = Assignment(job.name, own, ranks, step, job.steps, team is not None)
-                yield Unit(assignment, home, None if job.rounds else job.stride)
+    def _choose(self, pinned: set[str]) -> Choices:
+        """Return a choice for every job. Those in `pinned` leave their clients in place."""
+        choices = {name: Choice(pinned=name in pinned) for name in self._workload.jobs}
+        for jobs in self._waves:
+            jobs_of_kind = Counter(type(job.kind) for job in jobs)
+            for job in jobs:
+                size = job.kind.first_team_size(self._workload, jobs_of_kind[type(job.kind)])
+                choices[job.name] = choices[job.name]._replace(ranks=size)
+            choices = self._divide_while_it_pays(jobs, choices)
+        return choices
 
-    def _stacks(self, job: Job, choice: Choice) -> Iterator[tuple[list[int], Ranks | None, int]]:
-        """Models that step together, their team if they are pinned, and a rank with their data."""
-        workload, architectures = self.workload, self.workload.architectures
-        may_pin = self.ranks > 1 and (choice.pinned or not workload.movable.all())
+    def _divide_while_it_pays(self, jobs: list[Job], choices: Choices) -> Choices:
+        """Keep dividing whatever takes longest, and return the last choices that paid."""
+        ranks = self._workload.ranks
+        if self._cost_model is None or ranks == 1:
+            return choices
+        best = choices
+        best_seconds = np.inf
+        while True:
+            seconds = total_seconds(self._stages(jobs, choices), ranks, self._duration)
+            if seconds < min((1 - MIN_GAIN) * best_seconds, best_seconds - MIN_SECONDS):
+                best = choices
+                best_seconds = seconds
+            assignments = [each.assignment for each in self._all_unplaced(jobs, choices)]
+            work = sum(self._duration(each) * each.team_size for each in assignments)
+            if work / ranks >= (1 - MIN_GAIN) * best_seconds:
+                return best  # even a perfect spread would save too little
+            divided = self._divide_longest(assignments, choices)
+            if divided is None:
+                return best
+            choices = divided
 
-        def team(model: int) -> Ranks | None:
-            stays = may_pin and (
-                choice.pinned or not workload.movable[workload.involved(job.name, model)].all()
-            )
-            return workload.pinned_team(job.name, model) if stays else None
+    def _divide_longest(self, assignments: list[Assignment], choices: Choices) -> Choices | None:
+        """Return the choices with the longest assignment divided, or None if it cannot be."""
+        workload = self._workload
+        free = [each for each in assignments if not each.pinned]
+        divisible = [each for each in free if workload.kind_of(each).divisible]
+        if not divisible:
+            return None
+        longest = max(divisible, key=self._duration)
+        of_same_job = [each for each in divisible if each.job == longest.job]
+        kind = workload.kind_of(longest)
+        choice = kind.divide(workload, longest, choices[longest.job], len(of_same_job))
+        if choice is None:
+            return None
+        return choices | {longest.job: choice}
 
-        if job.rounds:
-            yield [SHARED], team(SHARED), 0
-            return
-        homes = np.array(
-            [workload.owners[u[0]] if len(u) else m % self.ranks for m, u in enumerate(job.users)]
-        )
-        alike: dict[tuple[Ranks | None, int], list[int]] = {}
-        for model in np.argsort(homes, kind="stable").tolist():
-            alike.setdefault((team(model), workload.architecture(job.name, model)), []).append(
-                model
-            )
-        for (ranks, architecture), models in alike.items():
-            # A pinned team takes many models at a time, which evens out its members' parts.
-            shared = ranks is not None and len(ranks) > 1
-            room = (architectures.capacity if shared else architectures.stack_size)(architecture)
-            count = max(-(-len(models) // room), 1 if ranks else choice.stacks)
-            if not shared and len(models) <= 2 * count:
-                count = len(models)
-            for part in np.array_split(models, count):
-                yield part.tolist(), ranks, int(homes[part[0]])
+    def _arrange(self, choices: Choices) -> Schedule:
+        """Return the schedule that follows from a choice for every job."""
+        stages = []
+        for jobs in self._waves:
+            stages += self._stages(jobs, choices)
+        effort = {name: self._client_effort(job) for name, job in self._workload.jobs.items()}
+        return Schedule(ranks=self._workload.ranks, stages=stages, choices=choices, effort=effort)
 
-    def _round_teams(self, jobs: list[Job], choices: dict[str, Choice]) -> dict[str, Choice]:
-        """The team size that gets through most rounds, with the methods side by side."""
-        config, names = self.workload.config, [job.name for job in jobs if job.rounds]
-        drawn = ClientSampler.count_of(len(self.workload.sizes), config.fed.share)
-        size = min(
-            range(min(self.ranks, drawn), 0, -1),
-            key=lambda size: -(-len(names) // (self.ranks // size)) * -(-drawn // size),
-        )
-        return {name: choices[name]._replace(ranks=size) for name in names}
+    def _stages(self, jobs: list[Job], choices: Choices) -> list[Stage]:
+        return pack(self._all_unplaced(jobs, choices), self._workload.ranks, self._duration)
 
-    def _chosen(self, jobs: list[Job], choices: dict[str, Choice]) -> dict[str, Choice]:
-        """Keep dividing whatever takes longest, and stop at the last division that paid."""
-        best, least = choices, np.inf
-        while self.timer and self.ranks > 1:
-            units = [unit.assignment for job in jobs for unit in self.units(job, choices[job.name])]
-            stages = self._stages(jobs, choices)
-            seconds = sum(stage.ends(self.ranks, self._duration).max() for stage in stages)
-            if seconds < min((1 - MIN_GAIN) * least, least - MIN_SECONDS):
-                best, least = choices, seconds
-            work = sum(self._duration(unit) * len(unit.ranks) for unit in units)
-            free = [unit for unit in units if not unit.pinned and unit.models != (SHARED,)]
-            if not free or work / self.ranks >= (1 - MIN_GAIN) * least:
-                break
-            longest = max(free, key=self._duration)
-            count = sum(unit.job == longest.job for unit in free)
-            if (choice := self._divided(longest, choices[longest.job], count)) is None:
-                break
-            choices = choices | {longest.job: choice}
-        return {job.name: best[job.name] for job in jobs}
+    def _all_unplaced(self, jobs: list[Job], choices: Choices) -> list[Unplaced]:
+        return [each for job in jobs for each in self._unplaced(job, choices[job.name])]
 
-    def _divided(self, unit: Assignment, choice: Choice, count: int) -> Choice | None:
-        if len(unit.models) > 1:
-            return choice._replace(stacks=2 * max(count, choice.stacks))
-        size = choice.ranks + 2 ** max(0, choice.ranks.bit_length() - 2)  # 1, 2, 3, 4, 6, 8, 12
-        if choice.ranks < self.ranks // count:
-            size = min(size, self.ranks // count)
-        batch = self.workload.settings(unit.job).batch
-        fits = size <= min(self.ranks, batch, 2 * self.ranks // count)
-        return choice._replace(ranks=size) if fits else None
+    def _unplaced(self, job: Job, choice: Choice) -> list[Unplaced]:
+        key = (job.name, choice)
+        if key not in self._unplaced_by_choice:
+            self._unplaced_by_choice[key] = list(self._split(job, choice))
+        return self._unplaced_by_choice[key]
+
+    def _split(self, job: Job, choice: Choice) -> Iterator[Unplaced]:
+        """Yield what is left of a job. Models step together only if they are at the same step."""
+        done = self._done.get(job.name, {})
+        any_ranks = tuple(range(min(choice.ranks, self._workload.ranks)))
+        stride = job.kind.handover_stride(job)
+        for bundle in job.kind.bundles(job, self._workload, choice):
+            steps_reached = {done.get(model, 0) for model in bundle.models}
+            for step in sorted(steps_reached - {job.steps}):
+                assignment = Assignment(
+                    job=job.name,
+                    models=tuple(model for model in bundle.models if done.get(model, 0) == step),
+                    ranks=bundle.pinned_team or any_ranks,
+                    first=step,
+                    last=job.steps,
+                    pinned=bundle.pinned_team is not None,
+                )
+                yield Unplaced(assignment=assignment, home=bundle.home, stride=stride)
 
     def _duration(self, assignment: Assignment) -> float:
-        return self.timer.seconds(assignment) if self.timer else 1.0
+        if self._cost_model is None:
+            return 1.0
+        return self._cost_model.seconds(assignment)
 
-    def _stages(self, jobs: list[Job], choices: dict[str, Choice]) -> list[Stage]:
-        units = [unit for job in jobs for unit in self.units(job, choices[job.name])]
-        return pack(units, self.ranks, self._duration)
+    def _client_effort(self, job: Job) -> np.ndarray:
+        if self._cost_model is None:
+            return self._workload.sizes
+        return job.kind.client_effort(job, self._cost_model)
 
-    def _arranged(self, choices: dict[str, Choice]) -> Schedule:
-        stages = [stage for jobs in self.levels for stage in self._stages(jobs, choices)]
-        effort = {
-            name: self.timer.effort(job) if self.timer else self.workload.sizes
-            for name, job in self.workload.jobs.items()
-            if job.rounds
-        }
-        return Schedule(self.ranks, stages, choices, effort)
-
-    def _greediest(self, schedule: Schedule) -> str | None:
-        """If some rank would read too much, the job for which it reads most."""
-        workload = self.workload
-        if not self.timer:
+    def _job_that_reads_too_much(self, schedule: Schedule) -> str | None:
+        """If some rank would read too many clients, return the job for which it reads most."""
+        if self._cost_model is None:
             return None
-        seconds = max(BORROWED_SECONDS, schedule.seconds(self._duration) / 2)
-        most = min(
-            BORROWED_BYTES / workload.example_bytes, seconds / (self.timer.costs.read or 1e-12)
-        )
+        workload = self._workload
+        allowed_seconds = max(BORROWED_SECONDS, schedule.seconds(self._duration) / 2)
+        read_seconds = self._cost_model.costs.read or MIN_READ_SECONDS
+        allowed = min(BORROWED_BYTES / workload.example_bytes, allowed_seconds / read_seconds)
         borrowed = workload.examples(workload.borrowed(schedule))
-        if borrowed.max() <= most:
+        if borrowed.max() <= allowed:
             return None
-        return max(
-            workload.jobs,
-            key=lambda job: workload.examples(workload.borrowed(schedule, job)[borrowed.argmax()]),
-        )
+        busiest_rank = borrowed.argmax()
+
+        def examples_read(job: str) -> float:
+            return float(workload.examples(workload.borrowed(schedule, job)[busiest_rank]))
+
+        return max(workload.jobs, key=examples_read)

@@ -4,29 +4,28 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from aclmpi.config import Config, TrainConfig
+from aclmpi.config import Config
 from aclmpi.data.federation import Federation
 from aclmpi.distributed.placement import place
 from aclmpi.distributed.teams import Ranks
 from aclmpi.engine.architectures import Architectures
 from aclmpi.engine.jobs import Job
-from aclmpi.engine.rounds.sampling import Hosting
-from aclmpi.engine.scheduling.schedule import Assignment, Schedule
-from aclmpi.engine.stepwise.batches import Member
+from aclmpi.engine.kind import WorkKind
+from aclmpi.engine.scheduling.schedule import Assignment, Choice, Schedule
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Workload:
-    """The same on every rank. It holds no example."""
+    """A run's jobs, and its clients' sizes and ranks. It is alike on all, and holds no example."""
 
     jobs: dict[str, Job]
     config: Config
     architectures: Architectures
-    sizes: np.ndarray
+    sizes: np.ndarray  # each client's training examples
     test_sizes: np.ndarray
     example_bytes: int
-    movable: np.ndarray
-    owners: np.ndarray
+    movable: np.ndarray  # for each client, whether every rank can read it
+    owners: np.ndarray  # the rank that loaded each client
     ranks: int
 
     @classmethod
@@ -38,76 +37,70 @@ class Workload:
         federation: Federation,
         ranks: int,
     ) -> "Workload":
+        """Return the workload of some jobs over a federation that `ranks` ranks have loaded."""
         return cls(
-            {job.name: job for job in jobs},
-            config,
-            architectures,
-            federation.sizes,
-            federation.test_sizes,
-            federation.example_bytes,
-            federation.movable,
-            federation.owners,
-            ranks,
+            jobs={job.name: job for job in jobs},
+            config=config,
+            architectures=architectures,
+            sizes=federation.sizes,
+            test_sizes=federation.test_sizes,
+            example_bytes=federation.example_bytes,
+            movable=federation.movable,
+            owners=federation.owners,
+            ranks=ranks,
         )
 
-    def on(self, ranks: int) -> "Workload":
-        """As it would be on another number of ranks."""
+    def on_ranks(self, ranks: int) -> "Workload":
+        """Return the workload as it would be on another number of ranks."""
         if ranks == self.ranks:
             return self
         return replace(self, ranks=ranks, owners=place(self.sizes, ranks))
 
-    def architecture(self, job: str, model: int) -> int:
-        return self.jobs[job].architecture(model, self.architectures.of_client)
+    @property
+    def has_choices(self) -> bool:
+        """Whether there is more than one way to schedule it, so that costs must be measured."""
+        return self.ranks > 1 and bool(self.movable.any())
 
-    def settings(self, job: str) -> TrainConfig:
-        return self.jobs[job].settings(self.config.train)
+    def kind_of(self, assignment: Assignment) -> WorkKind:
+        """Return the kind of work of an assignment's job."""
+        return self.jobs[assignment.job].kind
 
-    def involved(self, job: str, model: int) -> np.ndarray:
-        """The clients that feed or use a model."""
-        if self.jobs[job].rounds:
-            return np.arange(len(self.sizes))
-        return np.concatenate([self.jobs[job].feeders(model)[0], self.jobs[job].users[model]])
-
-    def pinned_team(self, job: str, model: int) -> Ranks:
-        if self.config.privacy:  # all ranks keep the ledger, and rank 0 writes it
-            return tuple(range(self.ranks))
-        return tuple(np.unique(self.owners[self.involved(job, model)]).tolist())
+    def pinned_team(self, job: Job, model: int, choice: Choice) -> Ranks | None:
+        """Return the ranks that must train a scheduled model, or None if any ranks may."""
+        if self.ranks == 1:
+            return None
+        if choice.pinned or job.kind.stays_with_owners or not self._can_move(job, model):
+            return job.kind.owning_ranks(job, model, self)
+        return None
 
     def holders(self, assignment: Assignment) -> np.ndarray | None:
-        """If the clients stay where they are, each one's place in the team, or −1."""
+        """Return the place in a pinned team of each client's rank, or −1. None if not pinned."""
         if not assignment.pinned:
             return None
         places = np.full(self.ranks, -1)
-        places[list(assignment.ranks)] = range(len(assignment.ranks))
+        places[list(assignment.ranks)] = range(assignment.team_size)
         return places[self.owners]
 
-    def hosting(self, assignment: Assignment, effort: np.ndarray) -> Hosting:
-        return Hosting(self.sizes, len(assignment.ranks), self.holders(assignment), effort)
-
-    def reads(self, assignment: Assignment, rank: int) -> np.ndarray:
-        """The clients that `rank` needs for it, where they need not stay with their owners."""
-        job, member = (
-            self.jobs[assignment.job],
-            Member(assignment.ranks.index(rank), len(assignment.ranks)),
-        )
-        if job.rounds:
-            return np.arange(len(self.sizes))
-        users = np.sort(np.concatenate([job.users[m] for m in assignment.models]))
-        feeders = [
-            member.part(job, model, self.settings(job.name)).clients for model in assignment.models
-        ]
-        return np.concatenate([users[member.takes(users)], *feeders])
-
     def borrowed(self, schedule: Schedule, job: str | None = None) -> np.ndarray:
-        """(ranks, clients): which a rank reads beside its own, for all jobs or for one."""
+        """Return a mask, (ranks, clients), of the clients that each rank reads beside its own.
+
+        That is for all jobs, or for the one that is named.
+        """
         needed = np.zeros((self.ranks, len(self.sizes)), bool)
         for assignment in schedule.assignments:
-            if not assignment.pinned and job in (None, assignment.job):
-                for rank in assignment.ranks:
-                    needed[rank, self.reads(assignment, rank)] = True
+            if assignment.pinned or job not in (None, assignment.job):
+                continue
+            kind = self.kind_of(assignment)
+            for team_place, rank in enumerate(assignment.ranks):
+                needed[rank, kind.clients_read(self, assignment, team_place)] = True
         needed[self.owners, np.arange(len(self.sizes))] = False
         return needed
 
-    def examples(self, held: np.ndarray) -> np.ndarray:
-        """Of each row of a mask over the clients."""
-        return held @ (self.sizes + self.test_sizes)
+    def examples(self, mask: np.ndarray) -> np.ndarray:
+        """Return the training and test examples of the clients in each row of a mask."""
+        return mask @ (self.sizes + self.test_sizes)
+
+    def _can_move(self, job: Job, model: int) -> bool:
+        if self.movable.all():
+            return True
+        return bool(self.movable[job.kind.clients_involved(job, model)].all())

@@ -9,7 +9,6 @@ from torch import Tensor
 from aclmpi.config import TrainConfig
 from aclmpi.engine.data import ClientData
 from aclmpi.engine.jobs import Job
-from aclmpi.models.table import DROPOUT_DRAWS
 from aclmpi.seeding import stream
 
 
@@ -115,11 +114,12 @@ class Batches:
         data: ClientData,
         config: TrainConfig,
         seed: int,
+        draws: int | None = None,
     ) -> None:
         self.job, self.models, self.member = job, models, member
         self.data, self.config, self.seed = data, config, seed
         self.length = int(np.clip(2**13 // config.batch, 1, 64))
-        self._block, self._numbers = -1, DROPOUT_DRAWS if job.members else data.draws
+        self._block, self._numbers = -1, data.draws if draws is None else draws
 
     def at(self, step: int) -> Batch:
         block, place = divmod(step, self.length)

@@ -33,6 +33,7 @@ class Stopping:
         stack: ModelStack,
         data: ClientData,
         world: World,
+        averages: bool,
     ) -> None:
         self.job, self.stack, self.data, self.world = job, stack, data, world
         self.every = -(-job.steps // (CHECKS * job.stride)) * job.stride
@@ -40,7 +41,7 @@ class Stopping:
         self._buffers = [saved_buffers(model) for model in stack.models]
         self.best = stack.parameters.clone()
         self.best_buffers = [[buffer.clone() for buffer in own] for own in self._buffers]
-        self.average = stack.parameters.clone() if job.members else None
+        self.average = stack.parameters.clone() if averages else None
         # For each model: its lowest held-out loss, the checks since, and its last training loss.
         self.marks = np.array([[np.inf, 0, 0]] * len(models))
         self._stopped = torch.zeros(len(models), dtype=torch.bool, device=data.device)

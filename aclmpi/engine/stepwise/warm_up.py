@@ -8,7 +8,7 @@ from aclmpi.distributed.teams import Team
 from aclmpi.engine.architectures import Architectures
 from aclmpi.engine.data import ClientData
 from aclmpi.engine.jobs import Job
-from aclmpi.engine.stepwise.work import GroupTrainer
+from aclmpi.engine.stepwise.work import GroupTrainer, Recipe
 from aclmpi.planning.plan import by_size
 
 SHARE_OF_STEPS = 5
@@ -21,7 +21,15 @@ def warm_up(
     federation, steps = data.federation, max(1, config.steps // SHARE_OF_STEPS)
     groups = np.zeros(len(federation.names), np.int64)
     job = Job("warm-up", groups, by_size(groups, federation.sizes), steps, config.lr, True)
-    trainer = GroupTrainer(job, [0], architectures, data, everyone, config, federation.owners)
+    trainer = GroupTrainer(
+        job,
+        [0],
+        Recipe(architecture=0, config=config),
+        architectures=architectures,
+        data=data,
+        team=everyone,
+        holders=federation.owners,
+    )
     for step in range(steps):
         trainer.step(step)
     trainer.settle(steps)

@@ -1,11 +1,12 @@
 """Stepwise work: model G minimises Σ_j α_Gj L_j, with one reduction over its team a step."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from aclmpi.config import TrainConfig
 from aclmpi.distributed.shards import MIN_SHARDED, Replicated, Sharded
@@ -31,6 +32,15 @@ def shards(parameters: int, ranks: int, device: torch.device, config: TrainConfi
     return ranks > 1 and blocking and device.type == "cpu" and parameters >= MIN_SHARDED
 
 
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    architecture: int
+    config: TrainConfig
+    initialise: Callable[[nn.Module, int], None] | None = None
+    draws: int | None = None
+    averages_weights: bool = False
+
+
 class GroupTrainer:
     """Some of a job's `models`, of one architecture, on one rank of their team."""
 
@@ -38,32 +48,37 @@ class GroupTrainer:
         self,
         job: Job,
         models: Sequence[int],
+        recipe: Recipe,
+        *,
         architectures: Architectures,
         data: ClientData,
         team: Team,
-        config: TrainConfig,
         holders: np.ndarray | None = None,
         start: State | None = None,
     ) -> None:
         self.job, self.models, self.architectures = job, list(models), architectures
-        config = job.settings(config)
+        self.recipe, config = recipe, recipe.config
         self.data, self.team, self.config = data, team, config
         member = Member(team.world.rank, team.world.size, holders)
         users = np.sort(np.concatenate([job.users[model] for model in self.models]))
         self.clients, self.examples = users[member.takes(users)], 0
-        architecture = job.architecture(self.models[0], architectures.of_client)
+        architecture = recipe.architecture
         self.stacked = architectures.stack_size(architecture) > 1 and len(self.models) > 2
         self.stack = ModelStack(architectures.templates[architecture], len(self.models))
         if start:
             self.stack.load(start)
         for number, model in zip(self.models, self.stack.models, strict=True):
-            if job.members:
-                job.members.begin(model, number)
+            if recipe.initialise:
+                recipe.initialise(model, number)
         self.stopping = None
         if job.patience:
             checked = [member.answers_for(job, model, config) for model in self.models]
-            self.stopping = Stopping(job, self.models, checked, self.stack, data, team.world)
-        self.batches = Batches(job, self.models, member, data, config, architectures.seed)
+            self.stopping = Stopping(
+                job, self.models, checked, self.stack, data, team.world, recipe.averages_weights
+            )
+        self.batches = Batches(
+            job, self.models, member, data, config, architectures.seed, recipe.draws
+        )
         self.buffers = SharedBuffers(self.stack.models if member.size > 1 else [], team.reducer)
 
         count, width = self.stack.parameters.shape
@@ -82,7 +97,7 @@ class GroupTrainer:
         if decay == "auto":
             weights = job.weights[self.models]
             decay = PRIOR_STRENGTH * (weights.power(2) @ (1 / data.federation.sizes))
-        served = job.served(self.models)
+        served = job.curve_shares(self.models)
         here = [member.part(job, model, config).weight for model in self.models]
         self._served, self._share, decays = (
             data.on_device(np.full(count, values, np.float32)[:, None])
@@ -158,7 +173,7 @@ class GroupTrainer:
 
     def outputs(self) -> list[Output]:
         models, groups = dict(zip(self.models, self.stack.models, strict=True)), self.job.groups
-        unused = models if self.job.members and self.team.world.is_root else {}
+        unused = models if not self.job.kind.serves_clients and self.team.world.is_root else {}
         return [Output(groups, lambda client: models[groups[client]], unused)]
 
     def snapshots(self) -> Iterator[tuple[int, State]]:
@@ -185,7 +200,7 @@ class GroupTrainer:
     def model_bytes(self) -> int:
         state = [part for parts in self.optimiser.state.values() for part in parts]
         held = (self.stack.parameters, self.stack.gradients, *state, *self._anchors)
-        copies = bool(self.stopping) + bool(self.job.members)
+        copies = bool(self.stopping) + self.recipe.averages_weights
         return sum(tensor.nbytes for tensor in held) + copies * self.stack.parameters.nbytes
 
     def _rate(self, step: int) -> float:
@@ -204,7 +219,7 @@ class GroupTrainer:
         losses = torch.zeros(len(self.models), device=self.data.device)
         for k, count in enumerate(batch.counts):
             if count:
-                self.architectures.seed_noise(self.models[k], step, self.team.world.rank)
+                self.architectures.seed_dropout(self.models[k], step, self.team.world.rank)
                 loss = self._loss(k, batch, slice(count))
                 self.stack.backward(k, loss)
                 losses[k] = loss.detach()
