@@ -1,46 +1,59 @@
-"""The parts of any model that methods refer to: its representation, and its head."""
+"""Reading a model's representation of its inputs from one of its inner layers."""
+
+from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from aclmpi.errors import InputError, suggest
+from aclmpi.models.scopes import head_places as head_places  # TEMPORARY
 
 
 def representation(model: nn.Module, x: Tensor, layer: str | None = None) -> Tensor:
-    """(examples, width): the output of the named layer, or else the last linear layer's input."""
-    seen: list[Tensor] = []
+    """Return the output of the named layer, or else the input of the last linear layer called.
+
+    The result has the shape (examples, width).
+    """
     modules = dict(model.named_modules())
+    names = [name for name in modules if name]
+    seen: list[Tensor] = []
     if layer is None:
-        linear = [module for module in modules.values() if isinstance(module, nn.Linear)]
-        hooks = [m.register_forward_pre_hook(lambda _, args: seen.append(args[0])) for m in linear]
+        linear_layers = [module for module in modules.values() if isinstance(module, nn.Linear)]
+        hooks = [_record_input(module, seen) for module in linear_layers]
     elif layer in modules:
-        # A copy, since the next layer may work in place.
-        hooks = [
-            modules[layer].register_forward_hook(
-                lambda _, __, out: seen.append(out.clone()) if isinstance(out, Tensor) else None
-            )
-        ]
+        hooks = [_record_output(modules[layer], seen)]
     else:
-        raise InputError(
-            f"The model has no layer '{layer}'. {suggest(layer, filter(None, modules))}"
-        )
+        raise InputError(f"The model has no layer '{layer}'. {suggest(layer, names)}")
+
     try:
         model(x)
     finally:
         for hook in hooks:
             hook.remove()
+
     if not seen:
-        lacks = f"gets no tensor from layer '{layer}'" if layer else "uses no nn.Linear"
+        fault = f"gets no tensor from layer '{layer}'" if layer else "uses no nn.Linear"
         raise InputError(
-            f"The model {lacks}, so it has no representation. Name one in the key 'layer' of "
-            f"its entry. {suggest('', filter(None, modules))}"
+            f"The model {fault}, so it has no representation. Name one in the key 'layer' of "
+            f"its entry. {suggest('', names)}"
         )
     return seen[-1].reshape(len(x), -1)
 
 
-def head_places(model: nn.Module) -> list[int]:
-    """Among the trainable parameters, the places of the last layer's."""
-    layers = [name.rpartition(".")[0] for name, p in model.named_parameters() if p.requires_grad]
-    head = [place for place, layer in enumerate(layers) if layer == layers[-1]]
-    if len(head) == len(layers):
-        raise InputError("fedrep needs a body below the model's last layer. Add a hidden layer.")
-    return head
+def _record_input(module: nn.Module, seen: list[Tensor]) -> RemovableHandle:
+    """Append a module's first argument to `seen` at each call, until the hook is removed."""
+
+    def record(_module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        seen.append(arguments[0])
+
+    return module.register_forward_pre_hook(record)
+
+
+def _record_output(module: nn.Module, seen: list[Tensor]) -> RemovableHandle:
+    """Append a module's output to `seen` at each call, until the hook is removed."""
+
+    def record(_module: nn.Module, _arguments: Any, output: Any) -> None:
+        if isinstance(output, Tensor):
+            seen.append(output.clone())  # since the next layer may work in place
+
+    return module.register_forward_hook(record)

@@ -1,7 +1,8 @@
-"""A model's tensors."""
+"""Copying tensors out of a model, and back into it."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -10,44 +11,79 @@ State = dict[str, Tensor]
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: p for name, p in model.named_parameters() if p.requires_grad}
+    """Return the parameters that are not frozen, by name."""
+    parameters = model.named_parameters()
+    return {name: parameter for name, parameter in parameters if parameter.requires_grad}
 
 
 def parameter_count(model: nn.Module) -> int:
-    return sum(p.numel() for p in trainable(model).values())
+    """Return how many values training changes."""
+    return sum(parameter.numel() for parameter in trainable(model).values())
+
+
+def layer_of(name: str) -> str:
+    """Return the name of the module that holds the tensor with this name in a `state_dict`."""
+    layer, _, _ = name.rpartition(".")
+    return layer
+
+
+def host_copy(tensor: Tensor) -> Tensor:
+    """Return a contiguous copy on the CPU that shares no memory, as safetensors wants it."""
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def state_of(model: nn.Module) -> State:
-    """A copy on the host that shares no storage, as safetensors wants it."""
-    return {
-        name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, value in model.state_dict().items()
-    }
+    """Return a copy of a model's whole `state_dict`, on the CPU."""
+    return {name: host_copy(tensor) for name, tensor in model.state_dict().items()}
 
 
-def load_state(model: nn.Module, state: Mapping[str, Tensor], strict: bool = True) -> None:
-    """A file has no place for the modules' versions, which some insist on."""
+def load_state(model: nn.Module, state: Mapping[str, Tensor], *, strict: bool = True) -> None:
+    """Copy `state` into a model. If `strict`, raise RuntimeError unless all names match."""
+    # Some modules insist on the version numbers that a `state_dict` carries as an attribute.
+    # A file has no place for them, so the model's own are used.
     versioned = OrderedDict(state)
     vars(versioned).update(vars(model.state_dict()))
     model.load_state_dict(versioned, strict)
 
 
-def _unsaved(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    for prefix, module in model.named_modules():
-        plain = [name for name, value in vars(module).items() if isinstance(value, Tensor)]
-        for name in (*plain, *sorted(module._non_persistent_buffers_set)):
-            if (value := getattr(module, name, None)) is not None and not value.requires_grad:
-                yield f"{prefix}.{name}", module, name
-
-
 def constants_of(model: nn.Module) -> State:
-    """The tensors that `state_dict` leaves out. They may be random, and so other ones next time."""
-    found = {key: getattr(module, name) for key, module, name in _unsaved(model)}
-    dense = {key: value for key, value in found.items() if value.layout == torch.strided}
-    return {key: value.to("cpu", copy=True).contiguous() for key, value in dense.items()}
+    """Return a copy of a model's constants: the dense tensors that `state_dict` leaves out.
+
+    They may be random, and so be other ones the next time that the model is built.
+    """
+    return {
+        constant.key: host_copy(constant.tensor)
+        for constant in _find_constants(model)
+        if constant.tensor.layout == torch.strided
+    }
 
 
 def load_constants(model: nn.Module, constants: Mapping[str, Tensor]) -> None:
-    for key, module, name in list(_unsaved(model)):
-        if key in constants:
-            setattr(module, name, constants[key].to(getattr(module, name).device, copy=True))
+    """Replace those of a model's constants that `constants` has."""
+    for constant in _find_constants(model):
+        if constant.key in constants:
+            tensor = constants[constant.key].to(constant.tensor.device, copy=True)
+            setattr(constant.module, constant.attribute, tensor)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Constant:
+    key: str  # under which it is stored
+    module: nn.Module
+    attribute: str
+    tensor: Tensor
+
+
+def _find_constants(model: nn.Module) -> list[_Constant]:
+    """Return the tensors that are plain attributes or non-persistent buffers, and not trained."""
+    found = []
+    for path, module in model.named_modules():
+        attributes = [name for name, value in vars(module).items() if isinstance(value, Tensor)]
+        attributes += sorted(module._non_persistent_buffers_set)
+        for attribute in attributes:
+            tensor = getattr(module, attribute, None)
+            if tensor is None or tensor.requires_grad:
+                continue
+            key = f"{path}.{attribute}"
+            found.append(_Constant(key=key, module=module, attribute=attribute, tensor=tensor))
+    return found

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from aclmpi.models.personal import Personal
 from aclmpi.models.state import State
 
 WIDTH = 96
@@ -23,17 +24,6 @@ OWN_GAIN = 3.0
 DROPOUT_DRAWS, MASKS = 2, 4096
 # The ensemble has this many members for each rate of dropout on the inputs.
 FOLDS, INPUT_DROPOUTS = 4, (0.0, 0.35)
-
-
-class Personal(nn.Module):
-    """A model that is told whose each example is: `model(x, clients, draws)`."""
-
-    groups: Tensor
-
-    def __init__(self, groups: np.ndarray) -> None:
-        super().__init__()
-        self.register_buffer("groups", torch.as_tensor(groups), persistent=False)
-        self.client_count, self.group_count = len(groups), int(groups.max()) + 1
 
 
 def _zeros(*shape: int) -> nn.Parameter:

@@ -1,1 +1,1 @@
-"""The run folder: claiming it, writing it, and reading it back."""
+"""The run folder: claiming it, writing it, and reading it back in the current format."""

@@ -1,4 +1,4 @@
-"""CSV output in which names and labels stay text."""
+"""CSV output in which a spreadsheet takes names and labels as text, never as formulas."""
 
 import csv
 import io
@@ -7,43 +7,53 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from aclmpi.errors import RunError
-from aclmpi.storage.files import atomically
+from aclmpi.storage.files import atomic_file
 from aclmpi.text import printable
 
+FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
+SIGN_OR_NUMBER = re.compile(r"[+-]|[+-]?[\d.]+")
 
-def as_text(value: object) -> object:
-    """A spreadsheet runs a cell such as =1+1, unless an apostrophe comes first."""
-    risky = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
-    return f"'{value}" if risky and not re.fullmatch(r"[+-]|[+-]?[\d.]+", str(value)) else value
-
-
-def _write_rows(file: IO[str], header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(map(as_text, header))
-    writer.writerows(map(as_text, row) for row in rows)
+Row = Sequence[object]
 
 
-def print_rows(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """To standard output, which may well end at a terminal."""
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Row]) -> None:
+    """Write a CSV file atomically, in UTF-8."""
+    with atomic_file(path) as file:
+        text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
+        _write_rows(text, header, rows)
+        text.detach()
 
-    def shown(row: Sequence[Any]) -> list[Any]:
-        return [printable(value) if isinstance(value, str) else value for value in row]
 
+def print_rows(header: Sequence[str], rows: Iterable[Row]) -> None:
+    """Write CSV to standard output, without characters that a terminal would act on."""
     try:
-        _write_rows(sys.stdout, shown(header), map(shown, rows))
+        _write_rows(sys.stdout, _printable_row(header), map(_printable_row, rows))
         sys.stdout.flush()
     except BrokenPipeError:
         raise
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit tries again
+        # Python flushes standard output again at exit, which would fail a second time.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise RunError(f"Cannot write the output: {error.strerror}. Send it elsewhere.") from None
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    with atomically(path) as file:
-        text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
-        _write_rows(text, header, rows)
-        text.detach()
+def as_text(value: object) -> object:
+    """Return a cell's value, with an apostrophe in front if it would run as a formula."""
+    if not isinstance(value, str):
+        return value
+    if FORMULA_START.match(value) and not SIGN_OR_NUMBER.fullmatch(value):
+        return f"'{value}"
+    return value
+
+
+def _printable_row(row: Row) -> Row:
+    return [printable(value) if isinstance(value, str) else value for value in row]
+
+
+def _write_rows(file: IO[str], header: Row, rows: Iterable[Row]) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(as_text, header))
+    writer.writerows(map(as_text, row) for row in rows)

@@ -3,77 +3,117 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
+from aclmpi.config import Config
 from aclmpi.errors import InputError
-from aclmpi.storage.folder import RunFolder, stored_config
+from aclmpi.storage import layout
+from aclmpi.storage.folder import STRUCTURE_ERRORS, RunFolder
+from aclmpi.storage.migration import arrays as array_migration
+from aclmpi.storage.migration.documents import FORMAT
+from aclmpi.storage.networks import NetworkFiles
+
+# A joined client's file is named by so many characters of its name, and of that name's hash.
+NAME_LENGTH = 40
+HASH_LENGTH = 12
 
 
 class StoredRun(RunFolder):
+    """A finished run or plan, whose `record` (run.json) and `results` are read and checked."""
+
     def __init__(self, path: str | os.PathLike[str], results: dict[str, Any] | None = None) -> None:
-        """`results` are those of a run that is about to be called finished."""
+        """Open the folder at `path`. A run that is about to finish passes its `results` here."""
         super().__init__(Path(path))
-        if not self.has("run.json"):
+        if not self.has(layout.RECORD):
             raise InputError(f"{path} holds no run. Name a folder that 'aclmpi run' wrote.")
-        if not (results or self.has("results.json")):
+        if not results and not self.has(layout.RESULTS):
             raise InputError(f"{path} is not finished. Complete it with 'aclmpi run --resume'.")
-        self.record, self.results = self.read("run.json"), results or self.read("results.json")
+
+        self.record = self.read(layout.RECORD)
+        # Scores and models name no format. They have that of the results, which the program that
+        # finished the run wrote with them. run.json may be older, if the run was resumed.
+        self._finished_format = FORMAT
+        if not results:
+            stored = self._read_as_stored(layout.RESULTS)
+            self._finished_format = stored["format"]
+            results = self._migrate(stored, layout.RESULTS)
+        self.results = results
         self.clients: list[str] = self.results["clients"]
         self.methods: dict[str, Any] = self.results["methods"]
         self.trained: bool = self.record["command"] == "run"
-        with self._sound("run.json"):
-            self.config = stored_config(self.record)
-        with self._sound("results.json"):
-            if self.clients != self.record["clients"]:
-                raise ValueError("its clients are not those of run.json")
-            for name in (*self.config.methods, *self.methods):
-                found = self.methods[name]
-                if len(found["groups"]) != len(self.clients):
-                    raise ValueError(f"the groups of {name} are not one for each client")
-                if set(found["groups"]) != set(range(found["models"])):
-                    raise ValueError(f"the groups of {name} are not its models")
-                if self.trained and not found.keys() & {"metrics", "per_client"}:
-                    raise KeyError("metrics")
 
-    @contextmanager
-    def _sound(self, name: str) -> Iterator[None]:
         try:
-            yield
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            why = f"it lacks {error}" if isinstance(error, KeyError) else str(error).split("\n")[0]
-            raise InputError(
-                f"{self.path / name} is damaged: {why}. Restore it from a copy, or run again."
-            ) from None
+            self.config = Config.model_validate(self.record["config"])
+        except STRUCTURE_ERRORS as error:
+            raise self._damaged(layout.RECORD, error) from None
+        try:
+            self._check_results()
+        except STRUCTURE_ERRORS as error:
+            raise self._damaged(layout.RESULTS, error) from None
 
     @cached_property
     def plans(self) -> dict[str, Any]:
-        return self.read("plan.json")["methods"]
+        """Each method's entry in plan.json."""
+        return self.read(layout.PLAN)["methods"]
 
     @cached_property
     def label_counts(self) -> np.ndarray:
+        """The numbers of training examples, of shape (clients, classes or strata)."""
         return np.array(self.record["label_counts"])
 
+    @cached_property
+    def network_files(self) -> NetworkFiles:
+        """The files that all models of a network share. Their constants are read only once."""
+        return NetworkFiles(self.path)
+
     def groups(self, method: str) -> np.ndarray:
-        """Each client's. A group with several architectures has a model for each."""
-        return np.array(self.plans[method].get("partners", self.methods[method]["groups"]))
+        """Return each client's group. A group with several architectures has a model for each."""
+        plan = self.plans[method]
+        if "partners" in plan:
+            return np.array(plan["partners"])
+        return np.array(self.methods[method]["groups"])
 
     def pools_in_part(self, method: str) -> bool:
+        """Return whether a method's models are the blends of partial pooling."""
         return self.plans[method].get("pooling") == "partial"
 
+    def model(self, method: str, number: int) -> dict[str, Tensor]:
+        """Return a model's `state_dict`, less any frozen tensors that `network_files` has."""
+        state = super().model(method, number)
+        return state  # BLEND
+
     def joined_name(self, client: str) -> str:
-        """The file of a client that joined later. No name can lead out of the folder."""
-        digest = hashlib.sha256(client.encode(errors="backslashreplace")).hexdigest()[:12]
-        plain = re.sub(r"[^A-Za-z0-9]+", "-", client)[:40].strip("-") or "client"
-        return f"joined/{plain}-{digest}.json"
+        """Return the file name for a client that joins. No name can lead out of the folder."""
+        digest = hashlib.sha256(client.encode(errors="backslashreplace")).hexdigest()
+        harmless = re.sub(r"[^A-Za-z0-9]+", "-", client)
+        stem = harmless[:NAME_LENGTH].strip("-") or "client"
+        return f"{layout.JOINED}/{stem}-{digest[:HASH_LENGTH]}.json"
 
     def joined(self) -> dict[str, Any]:
-        files = sorted((self.path / "joined").glob("[!.]*.json"))
-        return {
-            record["client"]: record for record in (self.read(f"joined/{f.name}") for f in files)
-        }
+        """Return the record of each client that has joined, by the client's name."""
+        files = sorted((self.path / layout.JOINED).glob("[!.]*.json"))
+        records = [self.read(f"{layout.JOINED}/{file.name}") for file in files]
+        return {record["client"]: record for record in records}
+
+    def _read_arrays(self, name: str, prefix: str) -> dict[str, np.ndarray]:
+        if array_migration.lacks_file(name, self._finished_format):
+            return array_migration.unknown_records(self.record, self.methods, prefix)
+        return super()._read_arrays(name, prefix)
+
+    def _check_results(self) -> None:
+        """Raise one of STRUCTURE_ERRORS unless the results are whole, and those of this run."""
+        if self.clients != self.record["clients"]:
+            raise ValueError("its clients are not those of run.json")
+        for name in (*self.config.methods, *self.methods):
+            method = self.methods[name]
+            if len(method["groups"]) != len(self.clients):
+                raise ValueError(f"the groups of {name} are not one for each client")
+            if set(method["groups"]) != set(range(method["models"])):
+                raise ValueError(f"the groups of {name} are not its models")
+            if self.trained and "metrics" not in method:
+                raise KeyError("metrics")

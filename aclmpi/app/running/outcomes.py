@@ -1,7 +1,7 @@
 """What a run makes of each method's outcome: its curves, its scores and its files."""
 
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,22 +9,39 @@ import numpy as np
 from aclmpi.app.console import Console
 from aclmpi.app.running import summary
 from aclmpi.app.running.preparation import Setup
+from aclmpi.data.clients import Tested
 from aclmpi.data.federation import Federation
+from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
 from aclmpi.engine.jobs import Job
 from aclmpi.engine.recording.progress import Outcome
-from aclmpi.engine.recording.recorder import Point
+from aclmpi.engine.recording.recorder import LatestLoss
 from aclmpi.engine.rounds.sampling import ClientSampler
 from aclmpi.methods.partial.members import members_name
 from aclmpi.reports.tensorboard import Log
+from aclmpi.storage import layout
 from aclmpi.storage.folder import RunFolder
 from aclmpi.storage.spreadsheet import write_csv
 from aclmpi.tasks.metrics import TestSet
 from aclmpi.tasks.scores import Scored, results_of, store_scores
 
+TEST_SUBJECTS = Label("which test examples belong to the same subject", Content.PER_ROW)
+TEST_ROWS = Label("the lines or files that were held out for testing", Content.PER_ROW)
+
+# A progress bar stops here until its job's models are stored.
+NEARLY_DONE = 0.999
+CURVE_DECIMALS = 5
+# The keys of a method's results that have a value for each client.
+PER_CLIENT_KEYS = ("per_client", "intervals")
+
+Curves = dict[str, list[tuple[int, float]]]  # by name, pairs of step and value
+
 
 class Outcomes:
-    """On rank 0: shows the progress, and writes each method's results as it finishes."""
+    """The recorder's observer: it shows progress, and writes each method's results as it ends.
+
+    Only rank 0's is used.
+    """
 
     def __init__(
         self,
@@ -34,96 +51,175 @@ class Outcomes:
         advance: Callable[[str, float], None],
         tests: TestSet,
     ) -> None:
-        self.setup, self.folder, self.say, self.advance = setup, folder, console.say, advance
-        self.tests, self.task = tests, setup.data.task
-        self.anonymous = setup.config.anonymous
-        self.methods: dict[str, dict[str, Any]] = {}
+        """`advance` sets the progress bar of the job with a name to a share."""
+        self.setup = setup
+        self.folder = folder
+        self.say = console.say
+        self.methods: dict[str, dict[str, Any]] = {}  # the finished ones' entries in the results
         self.scored: dict[str, Scored] = {}
-        self._log = cache(lambda name: Log(folder.path / "tensorboard" / name))
+        self._advance = advance
+        self._tests = tests
+        self._task = setup.data.task
+        self._anonymous = setup.config.anonymous
+        self._logs: dict[str, Log] = {}
 
-    def advanced(self, job: Job, share: float) -> None:
-        self.advance(job.name, min(share, 0.999))
+    def show_progress(self, job: Job, share: float) -> None:
+        """Move a job's progress bar."""
+        self._advance(job.name, min(share, NEARLY_DONE))
 
-    def learnt(self, job: Job, outcomes: dict[str, Outcome], reached: int, now: Point) -> None:
+    def log_curves(
+        self, job: Job, outcomes: dict[str, Outcome], final_step: int, latest: LatestLoss
+    ) -> None:
+        """Add the points of a job's curves up to `final_step` to its TensorBoard logs."""
         for name, outcome in outcomes.items():
-            curves = self._curves(job, outcome)
-            curves = {key: [p for p in points if p[0] <= reached] for key, points in curves.items()}
+            curves = _up_to(final_step, self._curves(job, outcome))
             if job.members:  # which are scored only once they are blended
-                name, curves = name.removesuffix(members_name("")), {"loss": curves["loss"]}
-            if job.weights.shape[0] > 1 and not job.rounds:  # whose mean must wait for the last
-                curves["loss_of_current_models"] = [now]
+                name = name.removesuffix(members_name(""))
+                curves = {"loss": curves["loss"]}
+            if job.weights.shape[0] > 1 and not job.rounds:
+                # The mean over the models must wait for the last of them, so this shows some life.
+                curves["loss_of_current_models"] = [latest]
             self._log(name).extend(curves)
 
-    def finished(self, job: Job, outcomes: dict[str, Outcome]) -> None:
-        config = self.setup.config
-        self.advance(job.name, 1)
-        if job.rounds and not config.privacy:
-            sampler = ClientSampler(self.setup.data.federation.sizes, config.fed.share, config.seed)
-            if absent := sampler.never_drawn(job.steps):
-                self.say(
-                    f"{job.name}: {absent:,} clients were in no round. "
-                    "Raise fed.rounds or fed.share."
-                )
-        for name, outcome in outcomes.items() if not job.members else ():
-            self.add(name, job, outcome, {"rounds": job.steps} if job.rounds else {})
+    def finish_job(self, job: Job, outcomes: dict[str, Outcome]) -> None:
+        """Add the results of a finished job's outputs, unless they have yet to be blended."""
+        self._advance(job.name, 1)
+        if job.rounds and not self.setup.config.privacy:
+            self._warn_of_absent_clients(job)
+        if job.members:
+            return
+        details = {"rounds": job.steps} if job.rounds else {}
+        for name, outcome in outcomes.items():
+            self.add(name, job, outcome, details)
 
-    def add(self, name: str, job: Job, outcome: Outcome, more: dict[str, Any]) -> None:
-        self.scored[name] = scored = Scored(outcome.records, outcome.errors)
+    def add(self, name: str, job: Job, outcome: Outcome, details: dict[str, Any]) -> None:
+        """Add a finished method to results.partial.json, with its first metric and `details`."""
+        scored = Scored(outcome.records, outcome.errors)
+        curves = self._curves(job, outcome)
+        self.scored[name] = scored
         self.methods[name] = {
-            **self._results(scored, every=False),
+            **self._results(scored, every_metric=False),
             **summary.grouping(np.array(outcome.groups or job.groups)),
             "seconds": outcome.seconds,
-            "curves": self._curves(job, outcome),
-            **more,
+            "curves": curves,
+            **details,
         }
-        self._log(name).extend(self.methods[name]["curves"])
-        so_far = {"clients": self.setup.data.federation.names, "methods": self.methods}
-        self.folder.write("results.partial.json", so_far)
-
-    def _curves(self, job: Job, outcome: Outcome) -> dict[str, list[tuple[int, float]]]:
-        """A private run has no training loss."""
-        curves = summary.curves(job, outcome, self.task.curve)
-        return curves | {"loss": []} if self.setup.config.privacy else curves
-
-    def _results(self, scored: Scored, every: bool) -> dict[str, Any]:
-        found = results_of(self.task, scored, self.tests, every)
-        for entry in (found, *found["metrics"].values()) if self.anonymous else ():
-            for key in entry.keys() & {"per_client", "intervals"}:
-                entry[key] = [None] * len(entry[key])
-        return found
+        self._log(name).extend(curves)
+        results = {"clients": self.setup.data.federation.names, "methods": self.methods}
+        self.folder.write(layout.PARTIAL_RESULTS, results)
 
     def store(self, names: list[str]) -> tuple[dict[str, Any], str]:
-        """The results of these methods, and the metric that is to judge them."""
+        """Write the scores of these methods. Return their results, and the metric to judge by.
+
+        That is the task's choice, or its first metric if some method has no value for that one.
+        """
         scored = {name: self.scored[name] for name in names}
-        store_scores(self.folder, self.task, scored, None if self.anonymous else self.tests)
-        methods = {n: self.methods[n] | self._results(scored[n], every=True) for n in names}
-        lead = self.task.lead(self.setup.data.federation.label_counts)
-        known = all(method["metrics"][lead]["mean"] is not None for method in methods.values())
-        return methods, lead if known else self.task.metrics[0].name
+        store_scores(self.folder, self._task, scored, None if self._anonymous else self._tests)
+        methods = {
+            name: self.methods[name] | self._results(scored[name], every_metric=True)
+            for name in names
+        }
+        lead = self._task.lead(self.setup.data.federation.label_counts)
+        if any(method["metrics"][lead]["mean"] is None for method in methods.values()):
+            lead = self._task.metrics[0].name
+        return methods, lead
+
+    def _warn_of_absent_clients(self, job: Job) -> None:
+        config = self.setup.config
+        sampler = ClientSampler(self.setup.data.federation.sizes, config.fed.share, config.seed)
+        absent = sampler.never_drawn(job.steps)
+        if absent:
+            self.say(
+                f"{job.name}: {absent:,} clients were in no round. Raise fed.rounds or fed.share."
+            )
+
+    def _log(self, name: str) -> Log:
+        if name not in self._logs:
+            self._logs[name] = Log(self.folder.path / layout.TENSORBOARD / name)
+        return self._logs[name]
+
+    def _curves(self, job: Job, outcome: Outcome) -> Curves:
+        """Return an outcome's curves. That of a private run's training loss is empty."""
+        scores = _points(job.marks, outcome.scores)
+        if self.setup.config.privacy:
+            return {"loss": [], self._task.curve: scores}
+        mean_losses = outcome.losses / np.diff(job.curve_ends)
+        losses = _points(job.curve_ends[1:].tolist(), mean_losses)
+        return {"loss": losses, self._task.curve: scores}
+
+    def _results(self, scored: Scored, *, every_metric: bool) -> dict[str, Any]:
+        """Return a method's scores for results.json. An anonymous run has none for a client."""
+        results = results_of(self._task, scored, self._tests, every=every_metric)
+        if self._anonymous:
+            for entry in (results, *results["metrics"].values()):
+                _blank_per_client_values(entry)
+        return results
 
 
-def gathered_tests(federation: Federation, world: World) -> TestSet:
-    """Collective. Only rank 0 learns which test examples share a subject."""
-    own = zip(federation.mine.tolist(), federation.test_split_keys, strict=False)
-    numbered = {
-        c: np.unique(split_keys, return_inverse=True)[1]
-        for c, split_keys in own
-        if split_keys is not None
-    }
-    found = {client: numbers for part in world.gather(numbered) for client, numbers in part.items()}
+def _points(steps: list[int], values: np.ndarray) -> list[tuple[int, float]]:
+    return list(zip(steps, values.round(CURVE_DECIMALS).tolist(), strict=True))
+
+
+def _up_to(last_step: int, curves: Curves) -> Curves:
+    shortened = {}
+    for name, points in curves.items():
+        shortened[name] = [(step, value) for step, value in points if step <= last_step]
+    return shortened
+
+
+def _blank_per_client_values(entry: dict[str, Any]) -> None:
+    for key in PER_CLIENT_KEYS:
+        if key in entry:
+            entry[key] = [None] * len(entry[key])
+
+
+def gather_test_set(federation: Federation, world: World) -> TestSet:
+    """Return the clients' numbers of test examples, and on rank 0 which share a subject.
+
+    Every rank must call it. A subject is sent as its number within the client, never by name.
+    """
+    own_subjects = {}
+    for client, keys in zip(federation.mine.tolist(), federation.test_split_keys, strict=False):
+        if keys is not None:
+            _, own_subjects[client] = np.unique(keys, return_inverse=True)
+
+    subjects: dict[int, np.ndarray] = {}
+    for of_rank in world.aggregator.collect_on_root(TEST_SUBJECTS, own_subjects):
+        subjects |= of_rank
     sizes = federation.test_sizes
-    each = (found.get(client, np.arange(size)) for client, size in enumerate(sizes))
-    return TestSet(sizes, np.concatenate(list(each)) if found else None)
+    if not subjects:
+        return TestSet(sizes, None)
+    # At a client that names no subjects, each example is its own.
+    by_client = [subjects.get(client, np.arange(size)) for client, size in enumerate(sizes)]
+    return TestSet(sizes, np.concatenate(by_client))
 
 
 def store_test_rows(federation: Federation, folder: RunFolder, world: World) -> None:
-    """Which lines or files were held out, for the sources that make the split themselves."""
-    tested = [entry for part in world.allgather(federation.tested) for entry in part]
-    rows = (
-        (federation.names[client], file, line)
-        for client, file, lines in sorted(tested, key=lambda entry: entry[:2])
-        for line in ([None] if lines is None else lines.tolist())
-    )
-    if tested:
+    """Write which lines or files were held out, for the sources that make the split themselves.
+
+    Every rank must call it.
+    """
+    by_rank = world.aggregator.collect_on_root(TEST_ROWS, federation.tested)
+    held_out = [entry for of_rank in by_rank for entry in of_rank]
+    world.on_root(partial(_write_test_rows, folder, held_out, federation.names))
+
+
+def _write_test_rows(folder: RunFolder, held_out: list[Tested], names: list[str]) -> None:
+    if held_out:
         header = ("client", "file", "line")
-        world.on_root(partial(write_csv, folder.path / "test_rows.csv", header, rows))
+        write_csv(folder.path / layout.TEST_ROWS, header, _test_rows(held_out, names))
+
+
+def _test_rows(held_out: list[Tested], names: list[str]) -> Iterator[tuple[str, str, int | None]]:
+    """Yield the client, file and line of each test example. A whole file has no line."""
+    for client, file, lines in sorted(held_out, key=_client_and_file):
+        for line in [None] if lines is None else lines.tolist():
+            yield names[client], file, line
+
+
+def _client_and_file(entry: Tested) -> tuple[int, str]:
+    client, file, _ = entry
+    return client, file
+
+
+gathered_tests = gather_test_set  # TEMPORARY

@@ -1,82 +1,172 @@
-"""The last step of a run: its models, loaded as `predict` loads them, must give its scores."""
+"""Making sure that a run's stored models are the ones that it trained and scored.
 
+Before training, what never changes in a network is stored once. After it, the models are loaded
+as `predict` loads them, and must give the run's scores.
+"""
+
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import save
+from torch import nn
 
 from aclmpi.app.running.preparation import Setup
 from aclmpi.app.serving.models import Models
 from aclmpi.errors import InputError
 from aclmpi.models import is_built_in
+from aclmpi.models.scopes import adopt_stored_frozen, frozen_state
 from aclmpi.models.state import State, constants_of, load_constants
-from aclmpi.storage.files import write_bytes
-from aclmpi.storage.folder import CONSTANTS, RunFolder
+from aclmpi.storage import layout
+from aclmpi.storage.folder import RunFolder
+from aclmpi.storage.networks import NetworkFiles
 from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.scores import Scored
 
-# Of each method, on the clients that rank 0 holds.
-MAX_MODELS, MAX_ROWS = 8, 32
+# So many models of each method are checked, each on so many test examples of one client.
+MAX_MODELS = 8
+MAX_ROWS = 32
+STORE_FROZEN = False  # TEMPORARY
 # Wide enough for a GPU's rounding against a CPU's.
-RELATIVE, ABSOLUTE = 1e-2, 2e-3
+RELATIVE_TOLERANCE = 1e-2
+ABSOLUTE_TOLERANCE = 2e-3
+
+UNSTEADY_WARNING = (
+    "Warning: the model's answer is random, or depends on the other examples of "
+    "its batch, so predictions will differ from those that were scored."
+)
 
 
-def keep_constants(setup: Setup, folder: RunFolder) -> None:
-    """Collective. They are stored before training, so that a resumed run has the same ones."""
-    architectures, world = setup.architectures, setup.everyone.world
-    outside = [place for place, c in enumerate(architectures.configs) if not is_built_in(c)]
+@dataclass(frozen=True)
+class FixedTensors:
+    """The tensors of a network that training leaves alone."""
 
-    def stored() -> State:
-        if not folder.has(CONSTANTS):
-            own = {f"{p}/": torch.zeros(0) for p in outside}
-            for place in outside:
-                constants = constants_of(architectures.templates[place])
-                own |= {f"{place}/{name}": value for name, value in constants.items()}
-            write_bytes(folder.path / CONSTANTS, save(own))
-        return folder.constants()
+    constants: State  # which `state_dict` leaves out
+    frozen: State
 
-    for key, value in world.on_root(stored).items() if outside else ():
-        place, _, name = key.partition("/")
-        if place.isdecimal():
-            load_constants(architectures.templates[int(place)], {name: value})
+
+def store_fixed_tensors(setup: Setup, folder: RunFolder) -> None:
+    """Store the constants and frozen tensors of each network that is not built in.
+
+    They may be random, so a resumed run takes the stored ones in place of its own. Every rank
+    must call it, before training.
+    """
+    world = setup.everyone.world
+    for place, config in enumerate(setup.architectures.configs):
+        if is_built_in(config):
+            continue
+        template = setup.architectures.templates[place]
+        stored = world.on_root(partial(_store_once, folder.network_files, place, template))
+        load_constants(template, stored.constants)
+        adopt_stored_frozen(template, stored.frozen)
+
+
+def _store_once(files: NetworkFiles, place: int, template: nn.Module) -> FixedTensors:
+    """Write whichever of a network's fixed tensors the folder lacks, and return all it has."""
+    if not files.has_architecture(place):
+        files.write_constants(place, constants_of(template))
+    if STORE_FROZEN and not files.has_frozen(place):
+        frozen = frozen_state(template)
+        if frozen:
+            files.write_frozen(place, frozen)
+    return FixedTensors(constants=files.constants(place), frozen=files.frozen(place))
 
 
 def check_served(
-    setup: Setup, folder: RunFolder, results: dict[str, Any], kept: dict[str, Scored]
+    setup: Setup, folder: RunFolder, results: dict[str, Any], scored: dict[str, Scored]
 ) -> list[str]:
-    """On rank 0. Returns any notes, and stores the fingerprints by which serving checks again."""
-    run, federation, notes = StoredRun(folder.path, results), setup.data.federation, set()
-    models, fingerprints = Models(run, code=setup.code), {}
-    starts = np.cumsum(federation.test_sizes) - federation.test_sizes
-    slots = np.flatnonzero(federation.test_sizes[federation.mine])
-    kinds = setup.architectures.of_client[federation.mine[slots]]
-    slots = np.concatenate([slots[np.unique(kinds, return_index=True)[1]], slots])  # one of each
-    for method, found in run.methods.items():
-        firsts = np.unique(np.array(found["groups"])[federation.mine[slots]], return_index=True)[1]
-        for slot in slots[np.sort(firsts)[:MAX_MODELS]]:
-            client, (x, y) = federation.mine[slot], federation.test.of(slot)
-            seat = models.seat(run.clients[client], method)
-            model, rows = models.model(method, seat.number), torch.arange(min(len(x), MAX_ROWS))
-            places = torch.full_like(rows, seat.place)
-            outputs = models.outputs(model, x, rows, places)
-            served = models.task.records(outputs + seat.offsets, torch.from_numpy(y)[rows]).numpy()
-            scored = kept[method].records[starts[client] :][: len(rows)]
-            again = models.outputs(model, x, rows[:2], places)
-            if not torch.allclose(again, outputs[:2], RELATIVE / 10, ABSOLUTE / 10, equal_nan=True):
-                notes.add(
-                    "Warning: the model's answer is random, or depends on the other examples of "
-                    "its batch, so predictions will differ from those that were scored."
-                )
-            # The first column may be whether the likeliest class is right, which a tie decides.
-            elif (np.abs(served - scored) > ABSOLUTE + RELATIVE * np.abs(scored))[:, 1:].any():
-                raise InputError(
-                    f"The stored model {seat.number} of {method} does not answer as the trained "
-                    "one did, so the run is not finished. Keep all that the model learns or draws "
-                    "at random in parameters and buffers (register_buffer), and train again."
-                )
-            elif run.has(CONSTANTS) and not run.pools_in_part(method):
-                fingerprints[f"fingerprint/{method}/{seat.number}"] = models.fingerprint(model)
-    if fingerprints and not notes:
-        write_bytes(folder.path / CONSTANTS, save(folder.constants() | fingerprints))
-    return sorted(notes)
+    """Raise InputError unless the stored models answer as they did when they were `scored`.
+
+    Return any notes for the user. For networks that are not built in, also store the
+    fingerprints by which serving notices changed code. Only rank 0 calls it, on its own clients.
+    """
+    run = StoredRun(folder.path, {"metric": setup.data.task.metrics[0].name} | results)
+    models = Models(run, code=setup.code)
+    has_outside_network = run.has(layout.CONSTANTS)
+    fingerprints = {}
+    all_steady = True
+    for method, entry in run.methods.items():
+        for slot in _slots_to_check(setup, np.array(entry["groups"])):
+            replay = _replay(setup, models, method, slot)
+            if not replay.steady:
+                all_steady = False
+                continue
+            _check_same_records(replay, scored[method], method)
+            if has_outside_network and not run.pools_in_part(method):
+                fingerprints[method, replay.number] = models.fingerprint(replay.model)
+    if not all_steady:
+        return [UNSTEADY_WARNING]
+    if fingerprints:
+        folder.network_files.write_fingerprints(fingerprints)
+    return []
+
+
+def _slots_to_check(setup: Setup, groups: np.ndarray) -> np.ndarray:
+    """Return the slots of some of this rank's tested clients, no two with the same model.
+
+    One client of each architecture comes first. `groups` has each client's model.
+    """
+    federation = setup.data.federation
+    tested = np.flatnonzero(federation.test_sizes[federation.mine])
+    architectures = setup.architectures.of_client[federation.mine[tested]]
+    _, first_of_architecture = np.unique(architectures, return_index=True)
+    candidates = np.concatenate([tested[first_of_architecture], tested])
+    _, first_of_model = np.unique(groups[federation.mine[candidates]], return_index=True)
+    return candidates[np.sort(first_of_model)[:MAX_MODELS]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replay:
+    """What a stored model makes of one client's first test examples."""
+
+    number: int
+    model: nn.Module
+    records: np.ndarray
+    first_row: int  # where these examples begin among those of all clients
+    steady: bool  # whether two of them got the same outputs again, in a batch of their own
+
+
+def _replay(setup: Setup, models: Models, method: str, slot: int) -> Replay:
+    """Load the model of the client at `slot`, and run it on that client's first test examples."""
+    federation = setup.data.federation
+    client = federation.mine[slot]
+    x, y = federation.test.of(slot)
+    seat = models.seat(federation.names[client], method)
+    model = models.model(method, seat.number)
+
+    rows = torch.arange(min(len(x), MAX_ROWS))
+    places = torch.full_like(rows, seat.place)
+    outputs = models.outputs(model, x, rows, places)
+    records = models.task.records(outputs + seat.offsets, torch.from_numpy(y)[rows])
+    again = models.outputs(model, x, rows[:2], places)
+    steady = torch.allclose(
+        again,
+        outputs[:2],
+        rtol=RELATIVE_TOLERANCE / 10,
+        atol=ABSOLUTE_TOLERANCE / 10,
+        equal_nan=True,
+    )
+    return Replay(
+        number=seat.number,
+        model=model,
+        records=records.numpy(),
+        first_row=int(federation.test_sizes[:client].sum()),
+        steady=steady,
+    )
+
+
+def _check_same_records(replay: Replay, scored: Scored, method: str) -> None:
+    expected = scored.records[replay.first_row : replay.first_row + len(replay.records)]
+    tolerance = ABSOLUTE_TOLERANCE + RELATIVE_TOLERANCE * np.abs(expected)
+    differs = np.abs(replay.records - expected) > tolerance
+    # The first column may be whether the likeliest class is right, which a tie decides.
+    if differs[:, 1:].any():
+        raise InputError(
+            f"The stored model {replay.number} of {method} does not answer as the trained "
+            "one did, so the run is not finished. Keep all that the model learns or draws "
+            "at random in parameters and buffers (register_buffer), and train again."
+        )
+
+
+keep_constants = store_fixed_tensors  # TEMPORARY

@@ -1,149 +1,127 @@
-"""Checkpoints: how far each method has come, and the models that are being trained.
+"""Saving a run's progress and its models in training, and finding them again. Rank 0 does it.
 
-A checkpoint is a folder that appears by one rename, with a checksum for each file. Each model in
-it has a step of its own and no rank, so a run resumes on any number of them. This is rank 0's.
+Each model in a checkpoint has a step of its own and no rank, so a run resumes on any number of
+ranks. `aclmpi.storage.checkpoints` has the files.
 """
 
-import hashlib
-import json
-import shutil
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from aclmpi.engine.jobs import SHARED
 from aclmpi.engine.recording.progress import Outcome, Progress, Snapshot
-from aclmpi.errors import InputError
-from aclmpi.storage.files import checksum, write_bytes, write_json, writing
+from aclmpi.storage.checkpoints import CheckpointFolder, StoredCheckpoint
+from aclmpi.storage.files import checksum
 from aclmpi.storage.folder import RunFolder
 
-FORMAT = 3
-# An outcome's arrays, and their names in outcomes.npz.
-ARRAYS = {"records": "hits", "losses": "losses", "scores": "accuracies", "errors": "errors"}
+# The fields of an outcome that are stored as arrays. The rest go into the manifest.
+ARRAY_FIELDS = ("records", "losses", "scores", "errors")
 
 
 class Checkpoints:
-    """Keeps the newest two."""
+    """Turns progress and snapshots into checkpoints, and back."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.root = folder, folder.path / "checkpoints"
-        self._draft = self.root / ".partial"
-        self._latest: Path | None = None
-        self._latest_format = FORMAT
-        self._files: dict[str, str] = {}
-        self._running: dict[str, dict[int, int]] = {}
+        self._folder = folder
+        self._files = CheckpointFolder(folder)
+        self._loaded: StoredCheckpoint | None = None
+        self._draft_steps: dict[str, dict[int, int]] = {}  # of each snapshot, by job and model
 
     def discard_draft(self) -> None:
-        shutil.rmtree(self._draft, ignore_errors=True)
-        self._files, self._running = {}, {}
+        """Forget the snapshots that were added since the last commit."""
+        self._files.discard_draft()
+        self._draft_steps = {}
 
     def add(self, snapshot: Snapshot) -> None:
-        """To the draft. Several ranks may bring the same one."""
-        if (name := _file_name(snapshot.job, snapshot.number, FORMAT)) not in self._files:
-            self._files[name] = write_bytes(self._draft / name, snapshot.data)
-            self._running.setdefault(snapshot.job, {})[snapshot.number] = snapshot.step
+        """Add a snapshot to the next checkpoint, once, though several ranks may bring it."""
+        if snapshot.number in self._draft_steps.get(snapshot.job, {}):
+            return
+        self._files.add_snapshot(snapshot.job, snapshot.number, snapshot.data)
+        self._draft_steps.setdefault(snapshot.job, {})[snapshot.number] = snapshot.step
 
     def commit(self, progress: Progress) -> None:
-        arrays = {
-            f"{method}/{stored}": getattr(outcome, name)
-            for method, outcome in progress.outcomes.items()
-            for name, stored in ARRAYS.items()
+        """Write a checkpoint of `progress` and of the snapshots that were added."""
+        arrays: dict[str, np.ndarray] = {}
+        outcomes = {}
+        for method, outcome in progress.outcomes.items():
+            for field in ARRAY_FIELDS:
+                arrays[f"{method}/{field}"] = getattr(outcome, field)
+            outcomes[method] = {
+                "stored": _pairs(outcome.stored),
+                "seconds": outcome.seconds,
+                "groups": outcome.groups,
+            }
+        state = {
+            "outcomes": outcomes,
+            "running": {job: _pairs(steps) for job, steps in self._draft_steps.items()},
+            "teams": progress.teams,
+            "seconds": progress.seconds,
+            "training": progress.training,
         }
-        RunFolder(self._draft).write_arrays("outcomes.npz", arrays)
-        outcomes = {
-            method: {"stored": list(o.stored.items()), "seconds": o.seconds, "groups": o.groups}
-            for method, o in progress.outcomes.items()
-        }
-        running = {job: list(steps.items()) for job, steps in self._running.items()}
-        body = {
-            "format": FORMAT,
-            "state": vars(progress) | {"outcomes": outcomes, "running": running},
-            "files": self._files | {"outcomes.npz": checksum(self._draft / "outcomes.npz")},
-        }
-        write_json(self._draft / "manifest.json", {"sha256": _digest(body), **body})
-        older = self._all()
-        target = self.root / f"{int(older[-1].name) + 1 if older else 1:08}"
-        with writing(target):
-            self._draft.rename(target)
-        for path in older:
-            if path != self._latest:
-                shutil.rmtree(path, ignore_errors=True)
-        self._latest, self._latest_format = target, FORMAT
+        self._files.commit(state, arrays)
 
     def load(self) -> tuple[Progress, list[str]]:
-        """The newest whole checkpoint, or a fresh start; and what the user should know."""
+        """Return the progress of the newest whole checkpoint, or none, and notes for the user."""
         notes = []
-        for path in reversed(self._all()):
-            if (found := _read(path)) is None:
+        for path in reversed(self._files.paths()):
+            self._loaded = self._files.open(path)
+            if self._loaded is None:
                 notes.append(f"Checkpoint {path.name} is damaged, so what came before it is used.")
                 continue
-            self._latest, (progress, self._latest_format) = path, found
-            for method, outcome in list(progress.outcomes.items()):
-                paths = {self.folder.model_path(method, n): c for n, c in outcome.stored.items()}
-                if any(checksum(file) != expected for file, expected in paths.items()):
-                    notes.append(f"A model of {method} is damaged, so {method} starts again.")
-                    del progress.outcomes[method]
-                    progress.running.pop(method, None)
-            steps = [f"{max(own.values())} of {job}" for job, own in progress.running.items()]
-            where = f", at step {' and '.join(steps)}" if steps else ""
-            return progress, [*notes, f"Resuming from checkpoint {path.name}{where}."]
+            progress = _progress_of(self._loaded)
+            for method in self._methods_with_damaged_models(progress):
+                notes.append(f"A model of {method} is damaged, so {method} starts again.")
+                del progress.outcomes[method]
+                progress.running.pop(method, None)
+            notes.append(_resuming_note(path.name, progress))
+            return progress, notes
         return Progress(), notes
 
     def snapshot(self, job: str, number: int, step: int) -> Snapshot:
-        """From the checkpoint that was loaded."""
-        assert self._latest
-        path = self._latest / _file_name(job, number, self._latest_format)
-        return Snapshot(job, number, step, path.read_bytes())
+        """Return a model in training from the checkpoint that was loaded."""
+        assert self._loaded
+        data = self._loaded.snapshot(job, number)
+        return Snapshot(job=job, number=number, step=step, data=data)
 
-    def _all(self) -> list[Path]:
-        return sorted(self.root.glob("[0-9]" * 8))
-
-
-def _file_name(job: str, number: int, version: int) -> str:
-    return f"{job + '.' if version > 1 else 'model-'}{number}.safetensors"
-
-
-def _digest(body: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(body).encode()).hexdigest()
-
-
-def _migrated(body: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had one method in training, with all its models at one step."""
-    old = body["state"]
-    numbers = old["models"] + [SHARED] * (_file_name("", SHARED, 1) in body["files"])
-    spent = [outcome["seconds"] for outcome in old["outcomes"].values()]
-    return {
-        "outcomes": old["outcomes"],
-        "running": {old["method"]: [(n, old["step"]) for n in numbers]} if old["method"] else {},
-        "seconds": old["seconds"],
-        "training": sum(each["train"] + each["evaluate"] + each["store"] for each in spent),
-    }
+    def _methods_with_damaged_models(self, progress: Progress) -> list[str]:
+        """Return the methods with a finished model whose file is not as it was written."""
+        damaged = []
+        for method, outcome in progress.outcomes.items():
+            intact = (
+                checksum(self._folder.model_path(method, number)) == expected
+                for number, expected in outcome.stored.items()
+            )
+            if not all(intact):
+                damaged.append(method)
+        return damaged
 
 
-def _read(path: Path) -> tuple[Progress, int] | None:
-    try:
-        body = json.loads((path / "manifest.json").read_bytes())
-        if body.pop("sha256") != _digest(body):
-            return None
-        if any(checksum(path / name) != value for name, value in body["files"].items()):
-            return None
-        if (version := body.get("format", 1)) <= FORMAT:
-            return _progress(path, body["state"] if version > 1 else _migrated(body)), version
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, InputError):
-        return None
-    raise InputError(f"{path} was written by a newer aclmpi. Upgrade aclmpi.")
+def _pairs(by_number: dict[int, Any]) -> list[tuple[int, Any]]:
+    """Return a mapping as pairs, since JSON would turn its keys into text."""
+    return list(by_number.items())
 
 
-def _progress(path: Path, state: dict[str, Any]) -> Progress:
+def _progress_of(checkpoint: StoredCheckpoint) -> Progress:
+    state = checkpoint.state
     outcomes = {}
-    for method, outcome in state["outcomes"].items():
-        arrays = {"errors": np.zeros(0)} | RunFolder(path).arrays("outcomes.npz", f"{method}/")
+    for method, stored in state["outcomes"].items():
+        arrays = {field: checkpoint.arrays[f"{method}/{field}"] for field in ARRAY_FIELDS}
         outcomes[method] = Outcome(
-            **{name: arrays[stored] for name, stored in ARRAYS.items()},
-            stored=dict(outcome["stored"]),
-            seconds=outcome["seconds"],
-            groups=outcome["groups"],
+            **arrays,
+            stored=dict(stored["stored"]),
+            seconds=stored["seconds"],
+            groups=stored["groups"],
         )
-    running = {job: dict(steps) for job, steps in state["running"].items()}
-    return Progress(outcomes, running, state.get("teams", {}), state["seconds"], state["training"])
+    return Progress(
+        outcomes=outcomes,
+        running={job: dict(steps) for job, steps in state["running"].items()},
+        teams=state["teams"],
+        seconds=state["seconds"],
+        training=state["training"],
+    )
+
+
+def _resuming_note(name: str, progress: Progress) -> str:
+    furthest = [f"{max(steps.values())} of {job}" for job, steps in progress.running.items()]
+    if not furthest:
+        return f"Resuming from checkpoint {name}."
+    return f"Resuming from checkpoint {name}, at step {' and '.join(furthest)}."

@@ -1,8 +1,8 @@
-"""How far a run has come, which rank 0 keeps, and the messages by which it learns that."""
+"""How far a run has come, which rank 0 keeps, and the messages by which rank 0 learns it."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,55 +13,65 @@ PHASES = ("train", "communication", "evaluate", "store")
 class Outcome:
     """One method's results so far."""
 
-    records: np.ndarray  # the task's record of each test example, in order of client
+    records: np.ndarray  # the task's record of each test example, client after client
     losses: np.ndarray  # the training loss, summed over the steps of each point of the curve
-    scores: np.ndarray  # at each evaluation
+    scores: np.ndarray  # the mean score at each evaluation
     errors: np.ndarray  # each client's histogram of its errors on held-out training examples
-    stored: dict[int, str] = field(default_factory=dict)  # finished models' checksums
-    # Means over all ranks. `communication` is the part of `train` spent in the team's sums.
+    stored: dict[int, str] = field(default_factory=dict)  # the finished models' checksums
+    # By phase, means over all ranks. `communication` is the part of `train` spent in sums.
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
-    groups: list[int] | None = None  # where training itself decides them
+    groups: list[int] | None = None  # each client's model, where training itself decides that
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Progress:
+    """All that a checkpoint holds of a run, beside its models in training."""
+
     outcomes: dict[str, Outcome] = field(default_factory=dict)
-    # For each job, the step that each of the checkpoint's snapshots has reached.
+    # By job and model, the step of each snapshot in the checkpoint that was loaded.
     running: dict[str, dict[int, int]] = field(default_factory=dict)
     teams: dict[str, Any] = field(default_factory=dict)  # what the scheduler chose
     seconds: float = 0.0  # of the whole run, with the kept work of earlier attempts
-    training: float = 0.0  # of those, from the end of planning
+    training: float = 0.0  # the part of those seconds that came after planning
 
 
 @dataclass
 class Tally:
-    """What one rank has done for a job since it last said."""
+    """What one rank has done for a job since its last report.
+
+    An "output" is one of the names under which the job's models are scored and stored.
+    """
 
     job: str
-    losses: np.ndarray | float = 0.0
-    steps: int = 0  # times models; counted by the team's first rank
-    # The first and last of some steps, and this rank's share in the job's curves over them.
+    losses: np.ndarray | float = 0.0  # to be added to the loss curve
+    steps: int = 0  # summed over the models; only a team's first rank counts them
+    # (first step, last step, this rank's share in the job's curves over those steps)
     spans: list[tuple[int, int, float]] = field(default_factory=list)
-    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    scores: list[tuple[str, int, float]] = field(default_factory=list)  # output, point, amount
-    records: list[tuple[str, int, np.ndarray]] = field(default_factory=list)  # by output, client
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by phase
+    # (output, evaluation, this rank's part of the mean score)
+    scores: list[tuple[str, int, float]] = field(default_factory=list)
+    # (output, client, the record of each of its test examples)
+    records: list[tuple[str, int, np.ndarray]] = field(default_factory=list)
+    # (output, client, the histogram of its held-out errors)
     errors: list[tuple[str, int, np.ndarray]] = field(default_factory=list)
-    groups: dict[str, list[int]] = field(default_factory=dict)
-    ended: bool = False  # whether this rank is through with one of its assignments
+    groups: dict[str, list[int]] = field(default_factory=dict)  # by output, each client's model
+    ended: bool = False  # whether this rank has reached the end of one of its assignments
 
 
-class Finished(NamedTuple):
-    """A trained model, as a safetensors file."""
+@dataclass(frozen=True)
+class Finished:
+    """A trained model, on its way to the run folder."""
 
     output: str
     number: int
-    data: bytes
+    data: bytes  # a safetensors file
 
 
-class Snapshot(NamedTuple):
-    """A model in training, as a safetensors file."""
+@dataclass(frozen=True)
+class Snapshot:
+    """A model in training, with all that is needed to go on from `step`."""
 
     job: str
     number: int
     step: int
-    data: bytes
+    data: bytes  # a safetensors file

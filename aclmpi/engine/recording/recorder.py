@@ -4,8 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import takewhile
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,26 +15,63 @@ from aclmpi.engine.scheduling.schedule import Schedule
 from aclmpi.errors import RunError
 from aclmpi.storage.files import write_bytes
 from aclmpi.storage.folder import RunFolder
-from aclmpi.tasks.task import Task, widened
+from aclmpi.tasks.task import Task
 
-# The steps that all of a job's models have taken together, and the latest loss.
-Point = tuple[int, float]
+# Shares that add up to this are the whole, but for rounding.
+WHOLE_SHARE = 1 - 1e-9
+
+
+class LatestLoss(NamedTuple):
+    """The training loss of the models that reported last, as a point of a curve."""
+
+    steps: int  # that all of the job's models have taken together
+    loss: float
 
 
 class Observer(Protocol):
-    """Is called on rank 0."""
+    """Whoever shows a run's progress and keeps its results. It is called on rank 0."""
 
-    def say(self, note: str) -> None: ...
+    def say(self, note: str) -> None:
+        """Tell the user something."""
 
-    def advanced(self, job: Job, share: float) -> None: ...
+    def show_progress(self, job: Job, share: float) -> None:
+        """Show that this share of a job's steps is done."""
 
-    def learnt(self, job: Job, outcomes: dict[str, Outcome], reached: int, now: Point) -> None:
-        """The curves are final up to the step `reached`."""
+    def log_curves(
+        self, job: Job, outcomes: dict[str, Outcome], final_step: int, latest: LatestLoss
+    ) -> None:
+        """Take note of a job's curves, which will not change up to `final_step`."""
 
-    def finished(self, job: Job, outcomes: dict[str, Outcome]) -> None: ...
+    def finish_job(self, job: Job, outcomes: dict[str, Outcome]) -> None:
+        """Take the outcomes of a job whose models are all stored."""
+
+
+class CurveFrontier:
+    """Tracks how far a job's curves are final: up to where every rank of every model has come."""
+
+    def __init__(self, job: Job) -> None:
+        steps = sorted([*job.curve_ends[1:].tolist(), *job.marks])
+        self._share_past = dict.fromkeys(steps, 0.0)  # for the step of each point of a curve
+
+    def add(self, first: int, last: int, share: float) -> None:
+        """Record that this share of the job has gone from step `first` to step `last`."""
+        for step in self._share_past:
+            if first < step <= last:
+                self._share_past[step] += share
+
+    def final_step(self) -> int:
+        """Return the step of the last point up to which all are final, or 0."""
+        final = 0
+        for step, share in self._share_past.items():
+            if share <= WHOLE_SHARE:
+                break
+            final = step
+        return final
 
 
 class Recorder:
+    """Keeps a run's `progress`, its checkpoints and its finished models. Only rank 0 has one."""
+
     def __init__(
         self,
         jobs: Sequence[Job],
@@ -46,57 +82,45 @@ class Recorder:
         began: float,
         resume: bool,
     ) -> None:
-        """`began` is the clock at the start of this attempt."""
-        self.jobs, self.folder, self.observer = {job.name: job for job in jobs}, folder, observer
+        """Start afresh, or `resume` from a checkpoint. `began` is this attempt's first clock."""
+        self.jobs = {job.name: job for job in jobs}
+        self.folder = folder
+        self.observer = observer
         self.checkpoints = Checkpoints(folder)
-        self.progress, notes = self.checkpoints.load() if resume else (Progress(), [])
-        for note in notes:
-            observer.say(note)
-        self.failure: RunError | None = None
-        self._starts = np.concatenate([[0], np.cumsum(test_sizes)])
-        outcomes = self.progress.outcomes
+        self.failure: RunError | None = None  # of writing; the next meeting raises it on all ranks
+        self.ended = 0  # assignments, counted once on each of their ranks
+        self.progress = self._load_progress() if resume else Progress()
         for job in jobs:
-            if not all(name in outcomes for name in job.outputs):
-                self.progress.running.pop(job.name, None)
-                for name in job.outputs:
-                    curves = np.zeros(job.curve_points), np.zeros(len(job.marks))
-                    blank = np.full(0 if job.members else self._starts[-1], np.nan)
-                    outcomes[name] = Outcome(blank, *curves, np.zeros(0))
-        for outcome in outcomes.values():
-            outcome.records = widened(outcome.records, task.record_width)
-            if not outcome.errors.size:
-                outcome.errors = np.zeros((len(test_sizes), task.bins), np.int32)
+            if not all(output in self.progress.outcomes for output in job.outputs):
+                self._start_afresh(job, test_sizes, task)
+
         self.saved_at = time.perf_counter()
-        self._origins = began - self.progress.seconds, self.saved_at - self.progress.training
-        self._steps = {job: sum(steps.values()) for job, steps in self.steps_done().items()}
-        self._spans = {
-            name: [(0, step, self.jobs[name].served([n])[0]) for n, step in steps.items()]
-            for name, steps in self.steps_done().items()
-        }
-        self._passed: dict[str, dict[int, float]] = {}
-        self._ranks, self._announced = 1, set[str]()
-        self._open: Counter[str] = Counter()  # by job, the assignments on ranks that are not over
-        self.ended = 0
+        self._run_origin = began - self.progress.seconds
+        self._training_origin = self.saved_at - self.progress.training
+        self._first_rows = np.concatenate([[0], np.cumsum(test_sizes)])  # of clients' records
+        self._rank_count = 1
+        self._unended: Counter[str] = Counter()  # by job, counted like `ended`
+        self._announced: set[str] = set()
+        self._total_steps: dict[str, int] = {}  # by job, summed over its models
+        self._frontiers: dict[str, CurveFrontier] = {}
+        for name, steps in self.steps_done().items():
+            self._total_steps[name] = sum(steps.values())
+            self._frontiers[name] = _resumed_frontier(self.jobs[name], steps)
 
     def steps_done(self) -> dict[str, dict[int, int]]:
-        """By job, of each model that had started when this attempt began."""
-        done = {}
-        for name, job in self.jobs.items():
-            stored, running = (
-                self.progress.outcomes[name].stored,
-                self.progress.running.get(name, {}),
-            )
-            steps = running | dict.fromkeys(
-                [SHARED] if job.rounds and stored else stored, job.steps
-            )
-            done[name] = {n: step for n, step in steps.items() if n == SHARED or not job.rounds}
-        return done
+        """Return, by job and model, the steps that were done when this attempt began.
+
+        A model that had not started is left out. A round-based job counts as the model SHARED.
+        """
+        return {name: self._steps_done_of(job) for name, job in self.jobs.items()}
 
     def expect(self, schedule: Schedule) -> None:
-        self._ranks = schedule.ranks
+        """Take note of the assignments to come, and announce the jobs that have none left."""
+        self._rank_count = schedule.ranks
         for assignment in schedule.assignments:
-            self._open[assignment.job] += len(assignment.ranks)
-        if schedule.stages and (idle := schedule.ranks - schedule.busy_ranks):
+            self._unended[assignment.job] += len(assignment.ranks)
+        if schedule.stages and schedule.busy_ranks < schedule.ranks:
+            idle = schedule.ranks - schedule.busy_ranks
             self.observer.say(
                 f"{idle} of the {schedule.ranks} ranks would not speed up training, and stay idle. "
                 "'aclmpi plan' recommends a count."
@@ -104,81 +128,139 @@ class Recorder:
         self.announce()
 
     def take(self, message: Tally | Finished | Snapshot) -> None:
+        """Add up a tally, or write a model. After a failure, nothing more is written."""
         if isinstance(message, Tally):
-            self._add(message)
-        elif not self.failure:
-            with self._noting_failure():
-                self._write(message)
+            self._add_tally(message)
+            return
+        if self.failure:
+            return
+        with self._defer_failure():
+            if isinstance(message, Snapshot):
+                self.checkpoints.add(message)
+            else:
+                self._write_model(message)
 
     def newly_finished(self) -> list[Job]:
-        return [j for n, j in self.jobs.items() if not self._open[n] and n not in self._announced]
+        """Return the jobs whose assignments have all ended, and that are not yet announced."""
+        finished = [job for job in self.jobs.values() if not self._unended[job.name]]
+        return [job for job in finished if job.name not in self._announced]
 
     def announce(self) -> None:
-        """Only when all mail is in, since a job's last tally can overtake its models."""
-        for job in self.newly_finished() if not self.failure else []:
+        """Give the observer each newly finished job.
+
+        Call it only when all mail is in, since a job's last tally can overtake its models.
+        """
+        if self.failure:
+            return
+        for job in self.newly_finished():
             self._announced.add(job.name)
-            with self._noting_failure():
-                self.observer.finished(job, {n: self.progress.outcomes[n] for n in job.outputs})
+            with self._defer_failure():
+                self.observer.finish_job(job, self._outcomes_of(job))
 
     def read_clocks(self) -> None:
+        """Bring the times in `progress` up to date."""
         now = time.perf_counter()
-        self.progress.seconds, self.progress.training = (now - at for at in self._origins)
+        self.progress.seconds = now - self._run_origin
+        self.progress.training = now - self._training_origin
 
     def commit(self) -> None:
+        """Write a checkpoint of the progress, and of the snapshots taken in since the last one."""
         if not self.failure:
-            with self._noting_failure():
+            with self._defer_failure():
                 self.checkpoints.commit(self.progress)
         self.checkpoints.discard_draft()
         self.saved_at = time.perf_counter()
 
-    def _write(self, message: Finished | Snapshot) -> None:
-        if isinstance(message, Snapshot):
-            self.checkpoints.add(message)
-            return
-        path = self.folder.model_path(message.output, message.number)
-        stored = self.progress.outcomes[message.output].stored
-        stored[message.number] = write_bytes(path, message.data)
+    def _load_progress(self) -> Progress:
+        progress, notes = self.checkpoints.load()
+        for note in notes:
+            self.observer.say(note)
+        return progress
 
-    def _add(self, tally: Tally) -> None:
-        job, outcomes = self.jobs[tally.job], self.progress.outcomes
-        for name in job.outputs:
-            outcomes[name].losses += tally.losses
-        for phase, seconds in tally.seconds.items():
-            outcomes[job.name].seconds[phase] += seconds / self._ranks
-        for name, point, amount in tally.scores:
-            outcomes[name].scores[point] += amount
-        for name, client, records in tally.records:
-            outcomes[name].records[self._starts[client] : self._starts[client + 1]] = records
-        for name, client, histogram in tally.errors:
-            outcomes[name].errors[client] = histogram
-        for name, groups in tally.groups.items():
-            outcomes[name].groups = groups
-        self._open[job.name] -= tally.ended
-        self.ended += tally.ended
+    def _start_afresh(self, job: Job, test_sizes: np.ndarray, task: Task) -> None:
+        """Forget any snapshots of a job, and give each of its outputs a blank outcome."""
+        self.progress.running.pop(job.name, None)
+        scored_examples = 0 if job.members else int(test_sizes.sum())
+        for output in job.outputs:
+            self.progress.outcomes[output] = Outcome(
+                records=np.full((scored_examples, task.record_width), np.nan, np.float32),
+                losses=np.zeros(job.curve_points),
+                scores=np.zeros(len(job.marks)),
+                errors=np.zeros((len(test_sizes), task.bins), np.int32),
+            )
+
+    def _steps_done_of(self, job: Job) -> dict[int, int]:
+        finished = self.progress.outcomes[job.name].stored
+        running = self.progress.running.get(job.name, {})
+        if not job.rounds:
+            return running | dict.fromkeys(finished, job.steps)
+        if finished:
+            return {SHARED: job.steps}
+        if SHARED in running:
+            return {SHARED: running[SHARED]}
+        return {}
+
+    def _outcomes_of(self, job: Job) -> dict[str, Outcome]:
+        return {output: self.progress.outcomes[output] for output in job.outputs}
+
+    def _write_model(self, model: Finished) -> None:
+        path = self.folder.model_path(model.output, model.number)
+        outcome = self.progress.outcomes[model.output]
+        outcome.stored[model.number] = write_bytes(path, model.data)
+
+    def _add_tally(self, tally: Tally) -> None:
+        job = self.jobs[tally.job]
+        self._add_to_outcomes(job, tally)
+        if tally.ended:
+            self._unended[job.name] -= 1
+            self.ended += 1
         if tally.steps:
-            self._steps[job.name] += tally.steps
-            total = job.steps * (1 if job.rounds else job.weights.shape[0])
-            self.observer.advanced(job, self._steps[job.name] / total)
+            self._total_steps[job.name] += tally.steps
+            models = 1 if job.rounds else job.weights.shape[0]
+            self.observer.show_progress(job, self._total_steps[job.name] / (job.steps * models))
         if tally.spans and not self.failure:
-            self._show(job, tally)
+            self._log_curves(job, tally)
 
-    def _show(self, job: Job, tally: Tally) -> None:
-        """A point of a curve is final once every rank of every model has passed it."""
-        points = [*job.curve_ends[1:].tolist(), *job.marks]
-        passed = self._passed.setdefault(job.name, dict.fromkeys(sorted(points), 0.0))
-        for first, last, share in self._spans.pop(job.name, []) + tally.spans:
-            passed |= {step: part + share for step, part in passed.items() if first < step <= last}
-        reached = max(takewhile(lambda step: passed[step] > 1 - 1e-9, passed), default=0)
-        weight = sum((last - first) * share for first, last, share in tally.spans)
-        now = self._steps[job.name], float(np.sum(tally.losses)) / weight
-        outcomes = {name: self.progress.outcomes[name] for name in job.outputs}
-        with self._noting_failure():
-            self.observer.learnt(job, outcomes, reached, now)
+    def _add_to_outcomes(self, job: Job, tally: Tally) -> None:
+        outcomes = self.progress.outcomes
+        for output in job.outputs:
+            outcomes[output].losses += tally.losses
+        for phase, seconds in tally.seconds.items():
+            outcomes[job.name].seconds[phase] += seconds / self._rank_count
+        for output, evaluation, amount in tally.scores:
+            outcomes[output].scores[evaluation] += amount
+        for output, client, records in tally.records:
+            rows = slice(self._first_rows[client], self._first_rows[client + 1])
+            outcomes[output].records[rows] = records
+        for output, client, histogram in tally.errors:
+            outcomes[output].errors[client] = histogram
+        for output, groups in tally.groups.items():
+            outcomes[output].groups = groups
+
+    def _log_curves(self, job: Job, tally: Tally) -> None:
+        frontier = self._frontiers[job.name]
+        weighted_steps = 0.0
+        for first, last, share in tally.spans:
+            frontier.add(first, last, share)
+            weighted_steps += (last - first) * share
+        mean_loss = float(np.sum(tally.losses)) / weighted_steps
+        latest = LatestLoss(self._total_steps[job.name], mean_loss)
+        with self._defer_failure():
+            self.observer.log_curves(job, self._outcomes_of(job), frontier.final_step(), latest)
 
     @contextmanager
-    def _noting_failure(self) -> Iterator[None]:
-        """The other ranks are still sending, so a failure waits for the next meeting."""
+    def _defer_failure(self) -> Iterator[None]:
+        """Keep the block's RunError for the next meeting, since other ranks are still sending."""
         try:
             yield
         except RunError as error:
             self.failure = error
+
+
+def _resumed_frontier(job: Job, steps_done: dict[int, int]) -> CurveFrontier:
+    """Return the frontier of a job whose models have already taken these steps."""
+    frontier = CurveFrontier(job)
+    for model, step in steps_done.items():
+        (share,) = job.served([model])
+        frontier.add(0, step, share)
+    return frontier

@@ -1,0 +1,113 @@
+"""The chain of steps that brings a run folder's JSON files to the current format."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from aclmpi.storage import layout
+
+FORMAT = 3
+
+# The metrics for classes that format 2 added to accuracy.
+LATER_METRICS = ("log_loss", "auroc", "auprc", "balanced_accuracy", "calibration_error")
+
+Document = dict[str, Any]
+
+
+class Neighbours(Protocol):
+    """The other files of the folder, which a step may consult."""
+
+    def has(self, name: str) -> bool: ...
+
+    def read(self, name: str) -> Any: ...
+
+
+def migrate_document(document: Document, name: str, folder: Neighbours) -> Document:
+    """Return the content of the file `name` in the current format. `document` is changed."""
+    kind = layout.JOINED if name.startswith(f"{layout.JOINED}/") else name
+    for version in range(document["format"], FORMAT):
+        step = STEPS[version].get(kind)
+        if step:
+            step(document, folder)
+    document["format"] = FORMAT
+    return document
+
+
+def _record_from_1(record: Document, folder: Neighbours) -> None:
+    """Format 1 predicted only classes, with one architecture at first, and never in private."""
+    record["encoding"].setdefault("target", {})
+    record["encoding"].setdefault("reader", {})
+    record.setdefault("architectures", [0] * len(record["clients"]))
+
+
+def _results_from_1(results: Document, folder: Neighbours) -> None:
+    """Format 1 had accuracy as its only metric, with no intervals."""
+    record = folder.read(layout.RECORD)
+    results["task"] = "classification"
+    results["environment"].setdefault("processor", "CPU")
+    if record["command"] != "run":
+        return
+
+    results["metric"] = "accuracy"
+    unknown = [None] * len(results["clients"])
+    for method in results["methods"].values():
+        metrics = {"accuracy": _metric_entry(method["accuracy"], method["per_client"])}
+        for name in LATER_METRICS:
+            metrics[name] = _metric_entry(None, unknown)
+        method["metrics"] = metrics
+    if record["config"]["data"].get("subject"):
+        results["notes"].append(
+            "The intervals take a subject's rows as independent, so they are too narrow."
+        )
+
+
+def _metric_entry(mean: float | None, per_client: list[Any]) -> Document:
+    return {
+        "mean": mean,
+        "interval": None,
+        "pooled": None,
+        "per_client": list(per_client),
+        "intervals": [None] * len(per_client),
+    }
+
+
+def _record_from_2(record: Document, folder: Neighbours) -> None:
+    """Format 2 gained keys over time without a new number, so any of these may be missing."""
+    record.setdefault("script", None)
+    record.setdefault("usual", {})
+    encoding = record["encoding"]
+    encoding.setdefault("bounds", None)
+    for feature in encoding["reader"].get("features", []):
+        feature.setdefault("percent", None)
+    # TARGET
+
+    config = record["config"]
+    record["implied_settings"] = _implied_settings(config)
+    for section, settings in record["implied_settings"].items():
+        config[section].update(settings)
+
+    # Constants came together with the adapting of networks that are not built in. Without them,
+    # such a network was trained on its outputs as they came, and with no `transform_input`.
+    record["adapts_models"] = folder.has(layout.CONSTANTS)
+
+
+def _implied_settings(config: Document) -> dict[str, Document]:
+    """Return, by section, what a run did before there were keys whose defaults do otherwise."""
+    implied: dict[str, Document] = {}
+    if "pooling" not in config["plan"]:
+        implied["plan"] = {"pooling": "groups"}
+    if config["data"]["source"] == "table" and "min_count" not in config["data"]:
+        implied["data"] = {"min_count": 1}
+    return implied
+
+
+def _joined_from_2(client: Document, folder: Neighbours) -> None:
+    """At first a client joined with no weights, margins or scores of its own."""
+    for key in ("weights", "margins", "scores", "fits"):
+        client.setdefault(key, {})
+
+
+# By format and file, the step to the next format. A file that has none did not change.
+STEPS: dict[int, dict[str, Callable[[Document, Neighbours], None]]] = {
+    1: {layout.RECORD: _record_from_1, layout.RESULTS: _results_from_1},
+    2: {layout.RECORD: _record_from_2, layout.JOINED: _joined_from_2},
+}
