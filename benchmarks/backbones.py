@@ -19,7 +19,7 @@ import timm
 import torch
 from harness import CONFIGS, command, mean_and_spread, run, table
 
-from aclmpi.data.sources.catalogue import data_home
+from aclmpi.data.home import data_home
 
 SENTENCES = "hf:sentence-transformers/all-MiniLM-L6-v2"
 

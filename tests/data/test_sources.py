@@ -51,7 +51,7 @@ def test_real_mnist_matches_torchvision(shared_data):
 def write_cifar(source, layout):
     names = [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"]
     names, classes = (names, 10) if source == "cifar10" else (["train", "test"], 100)
-    folder = Path("d", catalogue.SUBFOLDERS[source][layout == "pickle"])
+    folder = Path("d", catalogue.CATALOGUE[source].subfolders[layout == "pickle"])
     folder.mkdir(parents=True)
     rng, batches = np.random.default_rng(0), []
     for name in names:
@@ -156,7 +156,7 @@ def test_of_several_that_need_a_download_one_fetches(mirror):
     config = load_config({"data": "mnist"}).data
     with ThreadPoolExecutor(3) as pool:
         found = list(pool.map(catalogue.locate, [config] * 3))
-    assert [len(each.train[0].labels()) for each in found] == [300] * 3
+    assert [len(each.train[0].read_labels()) for each in found] == [300] * 3
     together = len(mirror)
     catalogue.download("mnist", Path("elsewhere"))
     assert len(mirror) == 2 * together > 0

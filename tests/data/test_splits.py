@@ -4,14 +4,16 @@ from support import set_up
 
 from aclmpi import InputError
 from aclmpi.config import load_config
-from aclmpi.data.partitioning.shifts import rotated
+from aclmpi.data.partitioning.shifts import rotate_images
 from aclmpi.data.partitioning.splits import deal
 
 TRAIN, TEST = np.arange(6000) % 10, np.arange(2000) % 10
 
 
 def dealt(seed=0, **data):
-    hands = deal(load_config({"data": {"source": "mnist", **data}}).data, TRAIN, TEST, 10, seed)
+    hands = deal(
+        load_config({"data": {"source": "mnist", **data}}).data, TRAIN, TEST, classes=10, seed=seed
+    )
     rows = np.concatenate(hands.train)
     assert len(set(rows)) == len(rows), "an example was dealt twice"
     assert all(len(set(hand)) == len(hand) for hand in hands.test)
@@ -96,7 +98,7 @@ def test_shifts_change_what_they_should():
 
 def test_any_angle_turns_the_same_way_as_a_right_angle():
     x = np.random.default_rng(0).integers(256, size=(2, 9, 9, 3), dtype=np.uint8)
-    assert np.abs(rotated(x, 90.001).astype(int) - rotated(x, 90)).max() <= 1
+    assert np.abs(rotate_images(x, 90.001).astype(int) - rotate_images(x, 90)).max() <= 1
 
 
 def test_validation_reads_no_test_example():

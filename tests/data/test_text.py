@@ -12,7 +12,7 @@ from torch import nn
 
 import aclmpi
 from aclmpi.config import ModelConfig
-from aclmpi.data.features.vocabulary import Vocabulary, learn_vocabulary, tokens
+from aclmpi.data.features.vocabulary import Vocabulary, learn_vocabulary, tokenize
 from aclmpi.distributed.world import World
 from aclmpi.engine.trainer.optimisers import Sgd
 from aclmpi.engine.trainer.stacks import ModelStack
@@ -36,14 +36,14 @@ def write_notes(path="notes.csv", rows=360):
 
 
 def test_tokens():
-    assert tokens("Don’t  STOP, Café's\n２x!") == ["don't", "stop", ",", "café's", "2x", "!"]
-    assert tokens("好的ok") == ["好", "的", "ok"]
+    assert tokenize("Don’t  STOP, Café's\n２x!") == ["don't", "stop", ",", "café's", "2x", "!"]
+    assert tokenize("好的ok") == ["好", "的", "ok"]
 
 
 def test_the_vocabulary_has_repeated_words_by_frequency_and_pads_in_front():
     found = learn_vocabulary(["b a b", "a b rare c", "c"], None, World())
     assert found == Vocabulary(["b", "a", "c"], 4)
-    assert found.encoded(["A new", "", "c c c c b"]).tolist() == [[0, 0, 3, 1], [0] * 4, [4] * 4]
+    assert found.encode(["A new", "", "c c c c b"]).tolist() == [[0, 0, 3, 1], [0] * 4, [4] * 4]
 
 
 def test_a_word_that_is_used_once_is_not_sent(monkeypatch):
@@ -56,7 +56,7 @@ def test_a_word_that_is_used_once_is_not_sent(monkeypatch):
 def test_the_bag_of_words_is_scikit_learns():
     texts = ["aa bb aa", "cc zz", "", "bb cc aa"]
     text = Vocabulary(["aa", "bb", "cc"], 5)
-    x = np.hstack([np.full((4, 1), 0.5, np.float32), text.encoded(texts)])
+    x = np.hstack([np.full((4, 1), 0.5, np.float32), text.encode(texts)])
     expected = CountVectorizer(vocabulary=text.words, binary=True).transform(texts).toarray()
     assert BagOfWords(text)(torch.from_numpy(x)).tolist() == [[0.5, *row] for row in expected]
 

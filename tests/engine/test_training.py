@@ -11,7 +11,7 @@ from support import blobs, largest_difference, read_json, save_client, set_up, s
 from torchvision.transforms import functional as images
 
 import aclmpi
-from aclmpi.data.images.augmentation import augmented
+from aclmpi.data.images.augmentation import augment_images
 from aclmpi.engine.jobs import Job
 from aclmpi.engine.stepwise.batches import Batches, Member, draw
 from aclmpi.engine.trainer.stacks import ModelStack
@@ -58,10 +58,10 @@ def test_flips_and_crops_match_torchvisions():
     moved = [
         images.crop(p, *at, 16, 24) for p, at in zip(padded, [(0, 6), (2, 3), (4, 1)], strict=True)
     ]
-    assert torch.equal(augmented(x, ["crop"], draws), torch.stack(moved))
+    assert torch.equal(augment_images(x, ["crop"], draws), torch.stack(moved))
     for kinds, (a, b, c) in ((["flip"], x), (["flip", "crop"], moved)):
         assert torch.equal(
-            augmented(x, kinds, draws), torch.stack([images.hflip(a), b, images.hflip(c)])
+            augment_images(x, kinds, draws), torch.stack([images.hflip(a), b, images.hflip(c)])
         )
 
 

@@ -14,7 +14,7 @@ from torch import nn
 from aclmpi.config import Config
 from aclmpi.data.clients import LoadedClients
 from aclmpi.data.features.cache import FeatureCache
-from aclmpi.data.sources.catalogue import data_home
+from aclmpi.data.home import data_home
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
 from aclmpi.models.backbones import Framing, ImageBackbone, TextBackbone, repository

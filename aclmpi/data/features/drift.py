@@ -5,6 +5,7 @@ a subtler change of the distribution goes unnoticed.
 """
 
 import itertools
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,84 +13,191 @@ from aclmpi.data.features.encoding import Encoding
 from aclmpi.distributed.quantiles import quantiles
 from aclmpi.distributed.world import World
 
-SAMPLE = 20_000
+# About so many training examples are measured.
+SAMPLE_SIZE = 20_000
+# Vectors with more inputs than this are measured only by their overall size.
 MAX_COLUMNS = 256
-# Beyond the training range, in its widths: for any example, and for most of them.
-FAR, OUTSIDE = 10.0, 0.5
+# The name of the measure that is an example's mean absolute input.
+OVERALL_SIZE = "the size of the inputs"
+BLOCK_VALUES = 2**22
+SMALL_QUANTILE = 0.02
+
+# How far beyond the training range a value is odd, in widths of that range: on its own, and if
+# more than MANY of the examples are as far out.
+FAR = 10.0
+OUTSIDE = 0.5
+MANY = 0.25
+# Fewer examples than this may all be small by chance.
 MIN_ROWS = 5
-SIZE = "the size of the inputs"
+MAX_FINDINGS = 3
 
 
-def measures(x: np.ndarray, encoding: Encoding) -> dict[str, np.ndarray]:
-    """By name, in the user's units."""
-    if "features" in encoding.reader:
-        found, at = {}, 0
-        for f in encoding.reader["features"]:
-            if f["categories"] is None:
-                found[f"column '{f['name']}'"] = x[:, at] * f["std"] + f["mean"]
-            at += 1 + f["flagged"] if f["categories"] is None else len(f["categories"])
-        return found
-    if encoding.text or "backbone" in encoding.reader:
-        return {}
-    flat = x.reshape(len(x), int(np.prod(encoding.shape)))
-    blocks = np.array_split(flat, flat.size // 2**22 + 1)
-    found = {SIZE: np.concatenate([np.abs(block, dtype=float).mean(1) for block in blocks])}
-    if x.ndim == 2 and x.shape[1] <= MAX_COLUMNS:
-        found |= {f"input {i}": x[:, i] for i in range(x.shape[1])}
-    return found
+class UsualRange(NamedTuple):
+    """What one measure was in training. A run stores it as a list, in this order."""
+
+    low: float
+    high: float
+    small_size: float  # the SMALL_QUANTILE of the absolute values
+    median_size: float
 
 
 def sample_rows(starts: np.ndarray, total: int) -> np.ndarray:
-    """Evenly of each client's rows, and so the same on any number of ranks."""
-    step = -(-total // SAMPLE)
-    own = (np.arange(*span, step) for span in itertools.pairwise(starts))
-    return np.concatenate([np.zeros(0, np.int64), *own])
+    """Return the rows to measure, of clients that begin at `starts` and all ranks' `total` rows.
+
+    They are taken at even steps within each client, so they are the same on any number of ranks.
+    """
+    step = -(-total // SAMPLE_SIZE)
+    rows_by_client = [np.arange(start, end, step) for start, end in itertools.pairwise(starts)]
+    return np.concatenate([np.zeros(0, np.int64), *rows_by_client])
 
 
-def usual_ranges(x: np.ndarray, encoding: Encoding, world: World) -> dict[str, list[float]]:
-    """Collective: the least and the greatest value, and a small and the median size of one."""
-    if not (found := measures(x, encoding)):
+def find_usual_ranges(x: np.ndarray, encoding: Encoding, world: World) -> dict[str, list[float]]:
+    """Return each measure's `UsualRange` over all ranks' examples. Every rank must call it."""
+    measures = _measure(x, encoding)
+    if not measures:
         return {}
-    values = np.column_stack(list(found.values()))
-    both = quantiles(np.hstack([values, np.abs(values)]), np.array([0, 1, 0.02, 0.5]), world)
-    ends, sizes = both[: len(found), :2].astype(float), both[len(found) :, 2:].astype(float)
-    # Coarsely, so that they are no one's own values.
-    grain = 10 ** np.floor(np.log10(np.diff(ends).clip(1e-30)) - 1)
-    ends = np.hstack([np.floor(ends[:, :1] / grain), np.ceil(ends[:, 1:] / grain)]) * grain
-    return {
-        name: [*(float(f"{v:.8g}") for v in own), *(float(f"{v:.2g}") for v in size)]
-        for name, own, size in zip(found, ends, sizes, strict=True)
-    }
+    values = np.column_stack(list(measures.values()))
+    # One search serves both the values and their sizes, as each round of it is a collective.
+    shares = np.array([0, 1, SMALL_QUANTILE, 0.5])
+    found = quantiles(np.hstack([values, np.abs(values)]), shares, world).astype(float)
+    of_values, of_sizes = np.split(found, 2)
+    least, greatest, _, _ = of_values.T
+    _, _, small_sizes, median_sizes = of_sizes.T
+
+    # The ends are rounded outwards, so that they are no one's own values.
+    grain = 10 ** np.floor(np.log10((greatest - least).clip(1e-30)) - 1)
+    lows = np.floor(least / grain) * grain
+    highs = np.ceil(greatest / grain) * grain
+
+    ranges = {}
+    for index, name in enumerate(measures):
+        usual = UsualRange(
+            low=_round_to_digits(lows[index], 8),
+            high=_round_to_digits(highs[index], 8),
+            small_size=_round_to_digits(small_sizes[index], 2),
+            median_size=_round_to_digits(median_sizes[index], 2),
+        )
+        ranges[name] = list(usual)
+    return ranges
 
 
-def unlike_training(x: np.ndarray, encoding: Encoding, usual: dict[str, list[float]]) -> list[str]:
-    """A warning, if one is due. Without `usual`, a table's means and deviations stand in."""
-    usual = usual or {
-        f"column '{f['name']}'": [f["mean"] - 3 * f["std"], f["mean"] + 3 * f["std"], 0, 0]
-        for f in encoding.reader.get("features", [])
-    }
+def drift_warnings(x: np.ndarray, encoding: Encoding, usual: dict[str, list[float]]) -> list[str]:
+    """Return one warning if the inputs `x` are unlike the training data, and otherwise none.
+
+    `usual` is what `find_usual_ranges` gave. Where a run has none, as a private one does not, a
+    table's means and deviations stand in.
+    """
+    ranges = {name: UsualRange(*stored) for name, stored in usual.items()}
+    if not ranges:
+        ranges = _ranges_from_moments(encoding.reader.get("features", []))
+
     findings = []
-    for name, values in measures(x, encoding).items():
-        if name not in usual:
+    for name, values in _measure(x, encoding).items():
+        if name not in ranges:
             continue
-        low, high, small, median = usual[name]
-        width, sizes = (high - low) or abs(high) or np.inf, np.abs(values)
-        beyond = np.maximum(low - values, values - high) / width
-        odd = beyond > (OUTSIDE if np.mean(beyond > OUTSIDE) > 0.25 else FAR)
-        if name == SIZE:
-            odd |= sizes < min(small / 5, median / 20)
-            odd &= odd.mean() > 0.25 or beyond > FAR
-        elif len(x) >= MIN_ROWS and 0 < sizes.max() < median / 10 and np.median(sizes) < small:
-            odd[:] = True
+        find_odd = _odd_overall_sizes if name == OVERALL_SIZE else _odd_column_values
+        odd = find_odd(values, ranges[name])
         if odd.any():
             findings.append(
                 f"{name} is about {np.median(values[odd]):.3g} in {odd.sum():,} of {len(x):,} "
-                f"examples, and ran from {low:g} to {high:g}"
+                f"examples, and ran from {ranges[name].low:g} to {ranges[name].high:g}"
             )
     if not findings:
         return []
-    more = f"; and so on for {len(findings) - 3} more" * (len(findings) > 3)
+
+    shown = findings[:MAX_FINDINGS]
+    if len(findings) > MAX_FINDINGS:
+        shown.append(f"and so on for {len(findings) - MAX_FINDINGS} more")
     return [
-        f"Warning: these inputs are unlike the training data, so the model may be far off: "
-        f"{'; '.join(findings[:3])}{more}. Check their units."
+        "Warning: these inputs are unlike the training data, so the model may be far off: "
+        f"{'; '.join(shown)}. Check their units."
     ]
+
+
+def _measure(x: np.ndarray, encoding: Encoding) -> dict[str, np.ndarray]:
+    """Return, by name, each measure's value for each example, in the user's units."""
+    if "features" in encoding.reader:
+        return _numeric_columns(x, encoding.reader["features"])
+    if encoding.text or "backbone" in encoding.reader:
+        return {}
+
+    flat = x.reshape(len(x), int(np.prod(encoding.shape)))
+    blocks = np.array_split(flat, flat.size // BLOCK_VALUES + 1)  # as floats, all might not fit
+    sizes = [np.abs(block, dtype=float).mean(1) for block in blocks]
+    measures = {OVERALL_SIZE: np.concatenate(sizes)}
+    if x.ndim == 2 and x.shape[1] <= MAX_COLUMNS:
+        for index, column in enumerate(x.T):
+            measures[f"input {index}"] = column
+    return measures
+
+
+def _numeric_columns(x: np.ndarray, features: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+    """Return a table's numeric columns, with their standardisation undone."""
+    columns = {}
+    position = 0
+    for feature in features:
+        if feature["categories"] is not None:
+            position += len(feature["categories"])
+            continue
+        columns[_column_name(feature)] = x[:, position] * feature["std"] + feature["mean"]
+        position += 2 if feature["flagged"] else 1  # the flag says that the value is missing
+    return columns
+
+
+def _column_name(feature: dict[str, Any]) -> str:
+    return f"column '{feature['name']}'"
+
+
+def _ranges_from_moments(features: list[dict[str, Any]]) -> dict[str, UsualRange]:
+    """Return, for each of a table's columns, the range of three deviations about its mean."""
+    ranges = {}
+    for feature in features:
+        reach = 3 * feature["std"]
+        ranges[_column_name(feature)] = UsualRange(
+            low=feature["mean"] - reach, high=feature["mean"] + reach, small_size=0, median_size=0
+        )
+    return ranges
+
+
+def _odd_column_values(values: np.ndarray, usual: UsualRange) -> np.ndarray:
+    """Return a mask of the values that are out of range; or of all, if all are far too small."""
+    sizes = np.abs(values)
+    if len(values) >= MIN_ROWS:
+        all_tiny = 0 < sizes.max() < usual.median_size / 10
+        if all_tiny and np.median(sizes) < usual.small_size:
+            return np.ones(len(values), bool)
+    return _out_of_range(_widths_beyond(values, usual))
+
+
+def _odd_overall_sizes(sizes: np.ndarray, usual: UsualRange) -> np.ndarray:
+    """Return a mask of the examples whose inputs are far too large or far too small.
+
+    A few blank examples are no sign of a wrong unit, so small ones count only if there are many.
+    """
+    beyond = _widths_beyond(sizes, usual)
+    tiny = sizes < min(usual.small_size / 5, usual.median_size / 20)
+    odd = _out_of_range(beyond) | tiny
+    if odd.mean() > MANY:
+        return odd
+    return odd & (beyond > FAR)
+
+
+def _widths_beyond(values: np.ndarray, usual: UsualRange) -> np.ndarray:
+    """Return how far each value lies outside the usual range, in widths of that range."""
+    # A constant has no width, so its size serves; nothing is far from a constant 0.
+    width = (usual.high - usual.low) or abs(usual.high) or np.inf
+    return np.maximum(usual.low - values, values - usual.high) / width
+
+
+def _out_of_range(widths_beyond: np.ndarray) -> np.ndarray:
+    outside = widths_beyond > OUTSIDE
+    if outside.mean() > MANY:
+        return outside
+    return widths_beyond > FAR
+
+
+def _round_to_digits(value: float, significant_digits: int) -> float:
+    return float(f"{value:.{significant_digits}g}")
+
+
+usual_ranges, unlike_training = find_usual_ranges, drift_warnings

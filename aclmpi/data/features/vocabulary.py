@@ -11,80 +11,149 @@ from typing import TypeVar
 import numpy as np
 
 from aclmpi.data.names import tidy
+from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
 from aclmpi.models.text import FIRST_WORD, PADDING, UNKNOWN
 
 MAX_WORDS = 10_000
 MAX_LENGTH = 256
 MIN_USES = 2
+# Hashes of words are counted in buckets. While no rank has many entries, a shorter message does.
 BUCKETS = 2**20
+FEW_BUCKETS = 2**14
+FEW_ENTRIES = 500
+
 # Scripts that put no spaces between words go character by character.
 _UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = rf"[^\W{_UNSPACED}]+"
 TOKEN = re.compile(rf"{_WORD}(?:'{_WORD})*|\S")
 
-T = TypeVar("T")
+ENTRY_COUNT = Label("how many different words or categories a rank has", Content.SCHEMA)
+LONGEST_TEXT = Label("the number of tokens in the longest text", Content.SCHEMA)
+# These two are exact counts. They pass as SCHEMA because `privacy.schema: from-data` learns its
+# words and categories from them.
+HASH_COUNTS = Label("exact counts of the hashes of words or categories", Content.SCHEMA)
+FREQUENT_COUNTS = Label("the frequent words or categories, with exact counts", Content.SCHEMA)
+
+Entry = TypeVar("Entry")
 
 
-def tokens(text: str) -> list[str]:
+def tokenize(text: str) -> list[str]:
+    """Return a text's words and punctuation marks, in lower case."""
     return TOKEN.findall(tidy(text).casefold().replace("’", "'"))
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """`words[i]` is token FIRST_WORD + i. A text is its first `length` tokens, padded in front."""
+    """The words that a model knows. Its fields are stored in a run's `reader`."""
 
-    words: list[str]
-    length: int
+    words: list[str]  # `words[i]` is token FIRST_WORD + i
+    length: int  # of an encoded text, in tokens
 
     @classmethod
-    def of(cls, words: list[str], length: int) -> "Vocabulary":
-        return cls(sorted(set(tokens(" ".join(words)))), length)
+    def from_words(cls, words: list[str], length: int) -> "Vocabulary":
+        """Return the vocabulary of the tokens in words that the user has listed."""
+        tokens = tokenize(" ".join(words))
+        return cls(sorted(set(tokens)), length)
 
     @property
     def size(self) -> int:
+        """The number of different tokens, with padding and the unknown word."""
         return FIRST_WORD + len(self.words)
+
+    def encode(self, texts: Collection[str]) -> np.ndarray:
+        """Return the numbers of each text's first `length` tokens, padded in front, as float32."""
+        rows = np.full((len(texts), self.length), PADDING, np.float32)
+        for row, text in zip(rows, texts, strict=True):
+            tokens = tokenize(text)[: self.length]
+            numbers = [self._numbers.get(token, UNKNOWN) for token in tokens]
+            row[self.length - len(numbers) :] = numbers
+        return rows
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
         return {word: number for number, word in enumerate(self.words, FIRST_WORD)}
 
-    def encoded(self, texts: Collection[str]) -> np.ndarray:
-        rows = np.full((len(texts), self.length), PADDING, np.float32)
-        for row, text in zip(rows, texts, strict=True):
-            found = [self._numbers.get(token, UNKNOWN) for token in tokens(text)[: self.length]]
-            row[self.length - len(found) :] = found
-        return rows
-
-
-def frequent(own: Counter[T], word: Callable[[T], str], least: int, world: World) -> Counter[T]:
-    """Collective: all ranks' counts, of the entries whose `word` is used `least` times in all.
-
-    Hashes are counted first, so that a rarer word stays on its rank, unless its hash is also
-    another word's. The empty word is no secret.
-    """
-    buckets = np.array([zlib.crc32(word(e).encode(errors="replace")) for e in own], np.int64)
-    size = BUCKETS if world.max(np.array([len(own)]))[0] > 500 else BUCKETS // 64
-    uses = world.sum(np.bincount(buckets % size, list(own.values()), size).astype(np.int64))
-    told = zip(own.items(), uses[buckets % size], strict=True)
-    shared = {entry: n for (entry, n), used in told if used >= least or not word(entry)}
-    entries: Counter[T] = Counter()
-    for part in world.allgather(shared):
-        entries.update(part)
-    totals: Counter[str] = Counter({"": least})
-    for entry, count in entries.items():
-        totals[word(entry)] += count
-    return Counter({entry: n for entry, n in entries.items() if totals[word(entry)] >= least})
+    of = from_words
+    encoded = encode
 
 
 def learn_vocabulary(texts: Iterable[str], length: int | None, world: World) -> Vocabulary:
-    """Collective, from this rank's training texts. By default `length` is the longest one's."""
-    own: Counter[str] = Counter()
+    """Return the commonest words of all ranks' training texts. Every rank must call it.
+
+    `texts` are this rank's. Without a `length`, that of the longest text is taken.
+    """
+    own_counts: Counter[str] = Counter()
     longest = 1
     for text in texts:
-        found = tokens(text)[: length or MAX_LENGTH]
-        own.update(found)
-        longest = max(longest, len(found))
-    ranked = sorted((-count, word) for word, count in frequent(own, str, MIN_USES, world).items())
-    longest = int(world.max(np.array([longest]))[0])
-    return Vocabulary([word for _, word in ranked[:MAX_WORDS]], length or longest)
+        tokens = tokenize(text)[: length or MAX_LENGTH]
+        own_counts.update(tokens)
+        longest = max(longest, len(tokens))
+
+    counts = count_frequent(own_counts, world, min_uses=MIN_USES)
+    commonest_first = sorted(counts, key=lambda word: (-counts[word], word))
+    longest = int(world.aggregator.max(LONGEST_TEXT, np.array([longest]))[0])
+    return Vocabulary(commonest_first[:MAX_WORDS], length or longest)
+
+
+def count_frequent(
+    own_counts: Counter[Entry],
+    world: World,
+    *,
+    min_uses: int,
+    word_of: Callable[[Entry], str] = str,
+) -> Counter[Entry]:
+    """Return all ranks' counts of the entries whose word is used at least `min_uses` times in all.
+
+    Several entries may have one word, as the spellings of a category do. The empty word is always
+    kept. Every rank must call it.
+    """
+    candidates = _possibly_frequent(own_counts, world, min_uses, word_of)
+    counts = _add_up_exact_counts(candidates, world)
+
+    uses = Counter({"": min_uses})
+    for entry, count in counts.items():
+        uses[word_of(entry)] += count
+    return Counter(
+        {entry: count for entry, count in counts.items() if uses[word_of(entry)] >= min_uses}
+    )
+
+
+def _possibly_frequent(
+    own_counts: Counter[Entry], world: World, min_uses: int, word_of: Callable[[Entry], str]
+) -> dict[Entry, int]:
+    """Return this rank's entries whose word's hash is used `min_uses` times over all ranks.
+
+    A rarer word thus stays on its rank, unless its hash is also another word's. The empty word is
+    no secret.
+    """
+    most_entries = world.aggregator.max(ENTRY_COUNT, np.array([len(own_counts)]))[0]
+    bucket_count = BUCKETS if most_entries > FEW_ENTRIES else FEW_BUCKETS
+    words = [word_of(entry) for entry in own_counts]
+    hashes = [zlib.crc32(word.encode(errors="replace")) for word in words]
+    buckets = np.array(hashes, np.int64) % bucket_count
+    own_uses = np.bincount(buckets, weights=list(own_counts.values()), minlength=bucket_count)
+    uses = world.aggregator.sum(HASH_COUNTS, own_uses.astype(np.int64))
+
+    candidates = {}
+    for entry, word, bucket_uses in zip(own_counts, words, uses[buckets], strict=True):
+        if bucket_uses >= min_uses or not word:
+            candidates[entry] = own_counts[entry]
+    return candidates
+
+
+def _add_up_exact_counts(own_counts: dict[Entry, int], world: World) -> Counter[Entry]:
+    """Return the sum of the ranks' counts. Every rank sees each other rank's own."""
+    total: Counter[Entry] = Counter()
+    for counts in world.aggregator.collect(FREQUENT_COUNTS, own_counts):
+        total.update(counts)
+    return total
+
+
+tokens = tokenize
+
+
+def frequent(
+    own: Counter[Entry], word: Callable[[Entry], str], least: int, world: World
+) -> Counter[Entry]:
+    return count_frequent(own, world, min_uses=least, word_of=word)

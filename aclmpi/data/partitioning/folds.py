@@ -2,25 +2,39 @@
 
 import numpy as np
 
-from aclmpi.data.clients import in_order
+from aclmpi.data.partitioning.holdout import order_by_target
 
 FOLDS = 8
 # The fold number of examples that every model trains on.
 NEVER_HELD = FOLDS
+# The most folds that one model holds out.
 MAX_HELD = 2
 
-Held = tuple[int, ...]  # at most MAX_HELD folds
+# The numbers of the folds that a model does not train on.
+Held = tuple[int, ...]
 
 
-def dealt_to_folds(
+def assign_folds(
     y: np.ndarray, split_keys: np.ndarray | None, rng: np.random.Generator
 ) -> np.ndarray:
-    """Evenly over the targets, or else by subject. No model is left without the client."""
+    """Return the fold of each of a client's training examples, as int8.
+
+    The folds are stratified by the targets `y`. With `split_keys`, each subject's examples stay
+    together in one fold instead.
+    """
     folds = np.empty(len(y), np.int8)
     if split_keys is None:
-        folds[in_order(y, rng)] = (np.arange(len(y)) + rng.integers(FOLDS)) % FOLDS
+        order = order_by_target(y, rng)
+        first_fold = rng.integers(FOLDS)
+        folds[order] = (np.arange(len(y)) + first_fold) % FOLDS
     else:
+        # A key's leading bits have decided between training and testing, so later ones are used.
         folds[:] = (split_keys * 2**40).astype(np.int64) % FOLDS
+
     if len(np.unique(folds)) <= MAX_HELD:
+        # A model could hold out all of these folds, and be left with no example of the client.
         folds[folds == folds[0]] = NEVER_HELD
     return folds
+
+
+dealt_to_folds = assign_folds

@@ -1,181 +1,191 @@
-"""Dealing a public set to clients. Pure functions of the labels, the same on every rank."""
+"""Dealing a public data set's rows out to simulated clients.
 
-from typing import NamedTuple
+These are pure functions of the labels and the seed, so every rank finds the same deal. `counts`
+is (clients, classes) throughout, and `stock` has the number of examples of each class.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 
 from aclmpi.config import DataConfig
+from aclmpi.data.partitioning.label_mixes import consecutive_groups, draw_label_mixes
 from aclmpi.errors import InputError
 from aclmpi.seeding import stream
 
+# Examples for each client, where the config does not say and the data set has enough.
 DEFAULT_SIZE = 250
 DEFAULT_TEST_SIZE = 300
+# The share that lets a client fall back on a class outside its mix, once its own have run out.
+FALLBACK_SHARE = 1e-9
 
 
-class Deal(NamedTuple):
-    """Each client's rows of the training and the test set, and its planted group if any."""
+@dataclass(frozen=True, kw_only=True)
+class Deal:
+    """The rows that each client gets, in ascending order."""
 
-    train: list[np.ndarray]
-    test: list[np.ndarray]
-    groups: np.ndarray | None
-
-
-def blocks(clients: int, groups: int) -> np.ndarray:
-    """Each client's group, in consecutive runs with the longer last: 10 in 3 is 3, 3, 4."""
-    if groups > clients:
-        raise InputError(
-            f"{groups} groups cannot be planted in {clients} clients. "
-            "Ask for fewer groups or more data.clients."
-        )
-    return np.repeat(np.arange(groups), np.diff(np.arange(groups + 1) * clients // groups))
+    train: list[np.ndarray]  # of the training set; no row goes to two clients
+    test: list[np.ndarray]  # of the test set; clients may share rows
+    groups: np.ndarray | None  # each client's group, if the split plants any
 
 
 def deal(
-    config: DataConfig, train_labels: np.ndarray, test_labels: np.ndarray, classes: int, seed: int
+    config: DataConfig,
+    train_labels: np.ndarray,
+    test_labels: np.ndarray,
+    *,
+    classes: int,
+    seed: int,
 ) -> Deal:
+    """Deal rows to the clients. A client's test rows follow the label mix of its training rows."""
     stock = np.bincount(train_labels, minlength=classes)
-    sizes = _sizes(config, len(train_labels), stream(seed, "sizes"))
-    mixes, groups = _mixes(config, stock / stock.sum(), stream(seed, "mixes"))
+    sizes = _draw_sizes(config, len(train_labels), stream(seed, "sizes"))
+    wanted = draw_label_mixes(config, stock / stock.sum(), stream(seed, "mixes"))
 
     rng = stream(seed, "counts")
-    counts = np.array([_apportion(n, mix, rng) for n, mix in zip(sizes, mixes, strict=True)])
+    mixes = wanted.shares
+    counts = np.array([_apportion(size, mix, rng) for size, mix in zip(sizes, mixes, strict=True)])
     if (counts.sum(0) > stock).any():
-        counts, mixes = _within_stock(counts, mixes, stock, config.split.kind, rng)
+        counts, mixes = _fit_to_stock(counts, mixes, stock, split_kind=config.split.kind, rng=rng)
 
-    test_size = config.test_samples or min(DEFAULT_TEST_SIZE, len(test_labels) // config.clients)
-    test_counts = np.array([_apportion(max(1, test_size), mix, rng) for mix in mixes])
     test_stock = np.bincount(test_labels, minlength=classes)
-    if (test_counts > test_stock).any():
-        client, label = np.argwhere(test_counts > test_stock)[0]
-        if config.test_samples:
-            raise InputError(
-                f"Client {client} needs {test_counts[client, label]} test examples of class "
-                f"{label}, and there are {test_stock[label]}. Lower data.test_samples."
-            )
-        room = np.where(test_counts > 0, test_stock / np.maximum(test_counts, 1), 1)
-        test_counts = (test_counts * room.min(1, keepdims=True).clip(max=1)).astype(np.int64)
+    test_counts = _draw_test_counts(config, mixes, test_stock, rng)
     return Deal(
-        _hand_out(counts, train_labels, stream(seed, "train rows")),
-        _hand_out(test_counts, test_labels, stream(seed, "test rows")),
-        groups,
+        train=_hand_out(counts, train_labels, stream(seed, "train rows")),
+        test=_hand_out(test_counts, test_labels, stream(seed, "test rows")),
+        groups=wanted.groups,
     )
 
 
 def _apportion(total: int, shares: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Whole numbers that sum to `total`, each within 1 of its share and right on average."""
+    """Return whole numbers that sum to `total`, each within 1 of its share and right on average."""
     edges = np.cumsum(shares)
-    return np.diff(np.floor(edges / edges[-1] * total + rng.random()), prepend=0).astype(np.int64)
+    whole_edges = np.floor(edges / edges[-1] * total + rng.random())
+    return np.diff(whole_edges, prepend=0).astype(np.int64)
 
 
-def _sizes(config: DataConfig, available: int, rng: np.random.Generator) -> np.ndarray:
+def _draw_sizes(config: DataConfig, available: int, rng: np.random.Generator) -> np.ndarray:
+    """Return each client's number of training examples, as `data.sizes` asks."""
+    if isinstance(config.sizes, list):
+        return _listed_sizes(config, config.sizes, available)
+
     clients = config.clients
-    if isinstance(config.sizes, list):
-        sizes = np.array(config.sizes)[blocks(clients, len(config.sizes))]
-        total = int(sizes.sum())
-        if config.samples not in (None, total):
-            raise InputError(
-                f"data.sizes add up to {total:,}, but data.samples is {config.samples:,}. "
-                "Remove data.samples."
-            )
-    else:
-        total = config.samples or min(DEFAULT_SIZE * clients, available * 3 // 4)
-    if total > available:
-        raise InputError(
-            f"{total:,} training examples are asked for, and {config.source} has {available:,}. "
-            "Lower data.samples or data.sizes."
-        )
-    if isinstance(config.sizes, list):
-        return sizes
+    total = config.samples or min(DEFAULT_SIZE * clients, available * 3 // 4)
+    _check_available(total, available, config.source)
     spare = total - clients * config.min_size
     if spare < 0:
         raise InputError(
             f"{total:,} examples cannot give {clients:,} clients {config.min_size} each. "
             "Raise data.samples, or lower data.clients or data.min_size."
         )
-    shares = (
-        np.ones(clients) if config.sizes == "equal" else rng.dirichlet([config.sizes] * clients)
-    )
+    equal = config.sizes == "equal"
+    shares = np.ones(clients) if equal else rng.dirichlet([config.sizes] * clients)
     return config.min_size + _apportion(spare, shares, rng)
 
 
-def _mixes(
-    config: DataConfig, overall: np.ndarray, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """Each client's label distribution (clients, classes), and its planted group."""
-    split, clients, classes = config.split, config.clients, len(overall)
-    if split.kind == "iid":
-        return np.tile(overall, (clients, 1)), None
-    if split.kind == "dirichlet":
-        return rng.dirichlet([split.alpha] * classes, clients), None
-    if split.kind == "classes":
-        if split.classes > classes:
-            raise InputError(
-                f"data.split.classes is {split.classes}, and {config.source} has {classes}. "
-                "Ask for fewer."
-            )
-        mixes = np.zeros((clients, classes))
-        uses = np.zeros(classes)
-        for mix in mixes:
-            chosen = np.argsort(uses + rng.random(classes))[: split.classes]
-            mix[chosen] = 1 / split.classes
-            uses[chosen] += 1
-        return mixes, None
-    own = _planted_classes(config, classes)
-    rest = (own == 0) / np.maximum((own == 0).sum(1, keepdims=True), 1)
-    mixes = split.dominance * own / own.sum(1, keepdims=True) + (1 - split.dominance) * rest
-    groups = blocks(clients, len(own))
-    return (mixes / mixes.sum(1, keepdims=True))[groups], groups
+def _listed_sizes(config: DataConfig, listed: list[int], available: int) -> np.ndarray:
+    """Return each client's size, where each of the `listed` sizes serves a run of clients."""
+    sizes = np.array(listed)[consecutive_groups(config.clients, len(listed))]
+    total = int(sizes.sum())
+    if config.samples not in (None, total):
+        raise InputError(
+            f"data.sizes add up to {total:,}, but data.samples is {config.samples:,}. "
+            "Remove data.samples."
+        )
+    _check_available(total, available, config.source)
+    return sizes
 
 
-def _planted_classes(config: DataConfig, classes: int) -> np.ndarray:
-    """The weight of each class in each planted group (groups, classes)."""
-    groups = config.split.groups
-    if isinstance(groups, int):
-        if groups > classes:
-            raise InputError(
-                f"{classes} classes cannot dominate {groups} groups. Lower data.split.groups."
-            )
-        return np.eye(groups)[blocks(classes, groups)].T
-    own = np.zeros((len(groups), classes))
-    for row, group in zip(own, groups, strict=True):
-        if max(group) >= classes:
-            raise InputError(
-                f"data.split.groups names class {max(group)}, and {config.source} has the "
-                f"classes 0 to {classes - 1}. Use those."
-            )
-        row[list(group)] = list(group.values()) if isinstance(group, dict) else 1
-    return own
+def _check_available(total: int, available: int, source: str) -> None:
+    if total > available:
+        raise InputError(
+            f"{total:,} training examples are asked for, and {source} has {available:,}. "
+            "Lower data.samples or data.sizes."
+        )
 
 
-def _within_stock(
-    counts: np.ndarray, mixes: np.ndarray, stock: np.ndarray, kind: str, rng: np.random.Generator
+def _fit_to_stock(
+    counts: np.ndarray,
+    mixes: np.ndarray,
+    stock: np.ndarray,
+    *,
+    split_kind: str,
+    rng: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Move demand from classes that ran out to those that remain, where the split allows it."""
-    wanted = counts.sum(0)
-    counts = counts.copy()
+    """Return counts and mixes in which demand has moved from exhausted classes to those left.
+
+    Every client keeps its size. Under `iid` and `dirichlet` it may take any class, and under
+    `classes` only more of its own. A `planted` split is refused, as it would lose its groups.
+    """
+    demand = counts.sum(0)
     sizes = counts.sum(1)
-    for label in np.flatnonzero(wanted > stock):
-        counts[:, label] = _apportion(stock[label], counts[:, label], rng) if stock[label] else 0
-    left = stock - counts.sum(0)
+    counts = _ration(counts, stock, rng)
     mixes = mixes.copy()
+    left = stock - counts.sum(0)
+    fallback = FALLBACK_SHARE if split_kind in ("iid", "dirichlet") else 0
+
     for client in np.flatnonzero(counts.sum(1) < sizes):
-        allowed = mixes[client] + (1e-9 if kind in ("iid", "dirichlet") else 0)
-        while (missing := sizes[client] - counts[client].sum()) > 0:
-            if kind == "planted" or not (allowed * left).any():
-                label = np.argmax(wanted - stock)
-                raise InputError(
-                    f"This split needs {wanted[label]:,} examples of class {label}, and there "
-                    f"are {stock[label]:,}. Lower data.samples or data.sizes."
-                )
-            extra = np.minimum(_apportion(missing, allowed * (left > 0), rng), left)
-            counts[client] += extra
-            left -= extra
+        preferences = mixes[client] + fallback
+        while counts[client].sum() < sizes[client]:
+            if split_kind == "planted" or not (preferences * left).any():
+                raise _shortage_error(demand, stock)
+            missing = sizes[client] - counts[client].sum()
+            asked = _apportion(missing, preferences * (left > 0), rng)
+            granted = np.minimum(asked, left)
+            counts[client] += granted
+            left -= granted
         mixes[client] = counts[client] / sizes[client]
     return counts, mixes
 
 
+def _ration(counts: np.ndarray, stock: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return the counts, with each class that is in short supply shared out pro rata."""
+    rationed = counts.copy()
+    for label in np.flatnonzero(counts.sum(0) > stock):
+        if stock[label]:
+            rationed[:, label] = _apportion(stock[label], counts[:, label], rng)
+        else:
+            rationed[:, label] = 0
+    return rationed
+
+
+def _shortage_error(demand: np.ndarray, stock: np.ndarray) -> InputError:
+    label = np.argmax(demand - stock)
+    return InputError(
+        f"This split needs {demand[label]:,} examples of class {label}, and there "
+        f"are {stock[label]:,}. Lower data.samples or data.sizes."
+    )
+
+
+def _draw_test_counts(
+    config: DataConfig, mixes: np.ndarray, stock: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Return each client's test examples of each class, never more than the class has.
+
+    A test set of the default size shrinks to fit. One of `data.test_samples` is refused.
+    """
+    size = config.test_samples or min(DEFAULT_TEST_SIZE, int(stock.sum()) // config.clients)
+    counts = np.array([_apportion(max(1, size), mix, rng) for mix in mixes])
+    too_many = counts > stock
+    if not too_many.any():
+        return counts
+
+    if config.test_samples:
+        client, label = np.argwhere(too_many)[0]
+        raise InputError(
+            f"Client {client} needs {counts[client, label]} test examples of class "
+            f"{label}, and there are {stock[label]}. Lower data.test_samples."
+        )
+    room_by_class = np.where(counts > 0, stock / np.maximum(counts, 1), 1)
+    shrinkage = room_by_class.min(1, keepdims=True).clip(max=1)
+    return (counts * shrinkage).astype(np.int64)
+
+
 def _hand_out(counts: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
-    """Rows for each client. A class that runs out starts again, which only test sets may need."""
+    """Return each client's rows, dealt from a shuffled deck of each class.
+
+    A deck that runs out starts again, which only test sets may need.
+    """
     hands: list[list[np.ndarray]] = [[np.zeros(0, np.int64)] for _ in counts]
     for label, wanted in enumerate(counts.T):
         deck = rng.permutation(np.flatnonzero(labels == label))

@@ -4,64 +4,32 @@ Files are streamed, so a rank never holds more than the rows that it asks for. T
 cache, so none can go stale.
 """
 
-import gzip
-import lzma
 import pickle
 import struct
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Protocol
 
 import numpy as np
 
-from aclmpi.errors import InputError
+from aclmpi.data.sources.reading import damaged_file_error, open_decompressed
 
 BLOCK_BYTES = 2**21
-CIFAR_PIXELS = 3072
+CIFAR_SIDE = 32
+CIFAR_IMAGE_BYTES = 3 * CIFAR_SIDE**2
+# An IDX file begins with two zeros, this code for unsigned bytes, and its number of axes.
+IDX_UNSIGNED_BYTE = 8
 
 
 class ImageFile(Protocol):
-    def labels(self) -> np.ndarray: ...
+    """A file of labelled images, from which any rows can be read."""
 
-    def images(self, rows: np.ndarray) -> np.ndarray:
-        """uint8 (n, height, width, channels), for rows in ascending order."""
+    def read_labels(self) -> np.ndarray:
+        """Return the label of every image."""
 
-
-def damaged(path: Path, why: object) -> InputError:
-    return InputError(f"{path} is truncated or damaged ({why}). Replace it with a whole copy.")
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[IO[bytes]]:
-    """A plain, gzip or xz file. Whatever goes wrong in reading it becomes an InputError."""
-    opener: Any = {".gz": gzip.open, ".xz": lzma.open}.get(path.suffix.lower(), open)
-    try:
-        with opener(path, "rb") as file:
-            yield file
-    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
-        raise damaged(path, error) from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def _records(file: IO[bytes], path: Path, width: int) -> Iterator[np.ndarray]:
-    while data := file.read(max(1, BLOCK_BYTES // width) * width):
-        if len(data) % width:
-            raise damaged(path, "it ends inside a record")
-        yield np.frombuffer(data, np.uint8).reshape(-1, width)
-
-
-def _pick(file: IO[bytes], path: Path, width: int, rows: np.ndarray) -> tuple[np.ndarray, int]:
-    """The records at `rows`, and the number of records in the file."""
-    picked, start = np.zeros((len(rows), width), np.uint8), 0
-    for block in _records(file, path, width):
-        first, last = np.searchsorted(rows, [start, start + len(block)])
-        picked[first:last] = block[rows[first:last] - start]
-        start += len(block)
-    return picked, start
+    def read_images(self, rows: np.ndarray) -> np.ndarray:
+        """Return the images at the ascending `rows`, as uint8 (n, height, width, channels)."""
 
 
 @dataclass(frozen=True)
@@ -71,61 +39,110 @@ class Idx:
     image_path: Path
     label_path: Path
 
-    def labels(self) -> np.ndarray:
-        with opened(self.label_path) as file:
-            (count,) = self._header(file, self.label_path, 1)
+    def read_labels(self) -> np.ndarray:
+        path = self.label_path
+        with open_decompressed(path) as file:
+            (count,) = _read_idx_shape(file, path, axes=1)
             labels = np.frombuffer(file.read(), np.uint8)
         if len(labels) != count:
-            raise damaged(self.label_path, f"it has {len(labels):,} of {count:,} labels")
+            raise damaged_file_error(path, f"it has {len(labels):,} of {count:,} labels")
         return labels
 
-    def images(self, rows: np.ndarray) -> np.ndarray:
-        with opened(self.image_path) as file:
-            count, height, width = self._header(file, self.image_path, 3)
+    def read_images(self, rows: np.ndarray) -> np.ndarray:
+        path = self.image_path
+        with open_decompressed(path) as file:
+            claimed_count, height, width = _read_idx_shape(file, path, axes=3)
             if not 0 < height * width <= BLOCK_BYTES:
-                raise damaged(self.image_path, f"it claims images of {height}×{width}")
-            picked, found = _pick(file, self.image_path, height * width, rows)
-        if not found == count == len(self.labels()):
-            raise damaged(self.image_path, f"{found:,} images for {len(self.labels()):,} labels")
-        return picked.reshape(-1, height, width, 1)
-
-    @staticmethod
-    def _header(file: IO[bytes], path: Path, axes: int) -> tuple[int, ...]:
-        header = file.read(4 + 4 * axes)
-        if len(header) < 4 + 4 * axes or header[:4] != bytes([0, 0, 8, axes]):
-            raise damaged(path, "it has no IDX header")
-        return struct.unpack(f">{axes}I", header[4:])
+                raise damaged_file_error(path, f"it claims images of {height}×{width}")
+            images, count = _pick_records(file, path, height * width, rows)
+        label_count = len(self.read_labels())
+        if count != claimed_count or count != label_count:
+            raise damaged_file_error(path, f"{count:,} images for {label_count:,} labels")
+        return images.reshape(-1, height, width, 1)
 
 
-def _from_planes(pixels: np.ndarray) -> np.ndarray:
-    return pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+@dataclass(frozen=True, kw_only=True)
+class CifarBinary:
+    """CIFAR's binary format: each record has one or two label bytes, and then an image."""
+
+    path: Path
+    label_bytes: int
+    label_index: int  # which of the label bytes to read
+
+    def read_labels(self) -> np.ndarray:
+        with open_decompressed(self.path) as file:
+            blocks = _read_blocks(file, self.path, self._record_bytes)
+            # A view would keep each block's images in memory too.
+            labels = [block[:, self.label_index].copy() for block in blocks]
+        if not labels:
+            raise damaged_file_error(self.path, "it is empty")
+        return np.concatenate(labels)
+
+    def read_images(self, rows: np.ndarray) -> np.ndarray:
+        with open_decompressed(self.path) as file:
+            if self.path.suffix == ".bin":  # not compressed, so the other rows can be skipped
+                all_records = np.memmap(self.path, mode="r").reshape(-1, self._record_bytes)
+                records = all_records[rows].view(np.ndarray)
+            else:
+                records, _ = _pick_records(file, self.path, self._record_bytes, rows)
+        return _cifar_images(records[:, self.label_bytes :])
+
+    @property
+    def _record_bytes(self) -> int:
+        return self.label_bytes + CIFAR_IMAGE_BYTES
 
 
 @dataclass(frozen=True)
-class CifarBinary:
+class CifarPickle:
+    """CIFAR's Python format, which torchvision downloads: a pickled dict of arrays."""
+
     path: Path
-    label_bytes: int
-    label_at: int
+    label_key: str
 
-    def labels(self) -> np.ndarray:
-        with opened(self.path) as file:
-            blocks = _records(file, self.path, self.label_bytes + CIFAR_PIXELS)
-            labels = [block[:, self.label_at].copy() for block in blocks]
-        if not labels:
-            raise damaged(self.path, "it is empty")
-        return np.concatenate(labels)
+    def read_labels(self) -> np.ndarray:
+        _, labels = self._read_batch()
+        return labels
 
-    def images(self, rows: np.ndarray) -> np.ndarray:
-        width = self.label_bytes + CIFAR_PIXELS
-        with opened(self.path) as file:
-            if self.path.suffix == ".bin":  # not compressed, so the other rows can be skipped
-                picked = np.memmap(self.path, mode="r").reshape(-1, width)[rows].view(np.ndarray)
-            else:
-                picked, _ = _pick(file, self.path, width, rows)
-        return _from_planes(picked[:, self.label_bytes :])
+    def read_images(self, rows: np.ndarray) -> np.ndarray:
+        pixels, _ = self._read_batch()
+        return _cifar_images(pixels[rows])
+
+    def _read_batch(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the file's pixels, a row for each image, and its labels."""
+        with open_decompressed(self.path) as file:
+            try:
+                return self._unpack(_DataOnlyUnpickler(file, encoding="latin1").load())
+            except Exception as error:  # a damaged pickle can fail in any way
+                raise damaged_file_error(self.path, error) from None
+
+    def _unpack(self, stored: dict[Any, Any]) -> tuple[np.ndarray, np.ndarray]:
+        batch = {}
+        for key, value in stored.items():
+            batch[key.decode() if isinstance(key, bytes) else key] = value
+        # The state of a pickled array ends in its bytes, which Python 2 wrote as a string.
+        pixel_bytes = batch["data"].state[-1]
+        if isinstance(pixel_bytes, str):
+            pixel_bytes = pixel_bytes.encode("latin1")
+        labels = np.array(batch[self.label_key], np.int64)
+        pixels = np.frombuffer(pixel_bytes, np.uint8).reshape(len(labels), CIFAR_IMAGE_BYTES)
+        return pixels, labels
 
 
-class _Inert:
+@dataclass(frozen=True)
+class InMemory:
+    """Images that a library has already loaded."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+    def read_labels(self) -> np.ndarray:
+        return self.y
+
+    def read_images(self, rows: np.ndarray) -> np.ndarray:
+        return self.x[rows]
+
+
+class _InertObject:
     """Stands in for each NumPy object that a pickle names, and only keeps its state."""
 
     def __init__(self, *_: object) -> None:
@@ -135,50 +152,53 @@ class _Inert:
         self.state = state
 
 
-class _DataOnly(pickle.Unpickler):
+class _DataOnlyUnpickler(pickle.Unpickler):
     """Imports and calls nothing that the file names, so the file cannot run code."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "ndarray", "dtype"):
-            return _Inert
-        if (module, name) == ("_codecs", "encode"):
+        package = module.partition(".")[0]
+        if package == "numpy" and name in ("_reconstruct", "ndarray", "dtype"):
+            return _InertObject
+        if module == "_codecs" and name == "encode":  # how protocol 2 spells bytes
             return lambda text, _: text
         raise pickle.UnpicklingError(f"it refers to {module}.{name}")
 
 
-@dataclass(frozen=True)
-class CifarPickle:
-    """The layout that torchvision downloads."""
-
-    path: Path
-    label_key: str
-
-    def labels(self) -> np.ndarray:
-        return self._read()[1]
-
-    def images(self, rows: np.ndarray) -> np.ndarray:
-        return _from_planes(self._read()[0][rows])
-
-    def _read(self) -> tuple[np.ndarray, np.ndarray]:
-        with opened(self.path) as file:
-            try:
-                batch = _DataOnly(file, encoding="latin1").load()
-                batch = {k.decode() if isinstance(k, bytes) else k: v for k, v in batch.items()}
-                data = batch["data"].state[-1]
-                data = data.encode("latin1") if isinstance(data, str) else data
-                labels = np.array(batch[self.label_key], np.int64)
-                return np.frombuffer(data, np.uint8).reshape(len(labels), CIFAR_PIXELS), labels
-            except Exception as error:
-                raise damaged(self.path, error) from None
+def _read_idx_shape(file: IO[bytes], path: Path, *, axes: int) -> tuple[int, ...]:
+    """Read an IDX file's header, and return the length of each axis."""
+    magic = bytes([0, 0, IDX_UNSIGNED_BYTE, axes])
+    header_bytes = len(magic) + 4 * axes
+    header = file.read(header_bytes)
+    if len(header) < header_bytes or not header.startswith(magic):
+        raise damaged_file_error(path, "it has no IDX header")
+    return struct.unpack(f">{axes}I", header.removeprefix(magic))
 
 
-@dataclass(frozen=True)
-class InMemory:
-    x: np.ndarray
-    y: np.ndarray
+def _read_blocks(file: IO[bytes], path: Path, record_bytes: int) -> Iterator[np.ndarray]:
+    """Yield the rest of the file in blocks of whole records, each (records, record_bytes)."""
+    records_per_block = max(1, BLOCK_BYTES // record_bytes)
+    while block := file.read(records_per_block * record_bytes):
+        if len(block) % record_bytes:
+            raise damaged_file_error(path, "it ends inside a record")
+        yield np.frombuffer(block, np.uint8).reshape(-1, record_bytes)
 
-    def labels(self) -> np.ndarray:
-        return self.y
 
-    def images(self, rows: np.ndarray) -> np.ndarray:
-        return self.x[rows]
+def _pick_records(
+    file: IO[bytes], path: Path, record_bytes: int, rows: np.ndarray
+) -> tuple[np.ndarray, int]:
+    """Return the records at the ascending `rows`, and the number of records in the file."""
+    picked = np.zeros((len(rows), record_bytes), np.uint8)
+    seen = 0
+    for block in _read_blocks(file, path, record_bytes):
+        first, last = np.searchsorted(rows, [seen, seen + len(block)])
+        picked[first:last] = block[rows[first:last] - seen]
+        seen += len(block)
+    return picked, seen
+
+
+def _cifar_images(pixels: np.ndarray) -> np.ndarray:
+    """Turn rows of a red, a green and a blue plane into images (n, height, width, 3)."""
+    return pixels.reshape(-1, 3, CIFAR_SIDE, CIFAR_SIDE).transpose(0, 2, 3, 1)
+
+
+damaged, opened = damaged_file_error, open_decompressed

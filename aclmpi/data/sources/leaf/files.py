@@ -1,167 +1,213 @@
-"""LEAF's JSON files, and Sentiment140's own CSV files, as examples by user."""
+"""Reading one file of FEMNIST or Sent140 as examples by user.
+
+LEAF's JSON files are {"users": [...], "num_samples": [...], "user_data": {user: {"x", "y"}}}.
+Sent140 may also come as Sentiment140's own CSV files.
+"""
 
 import contextlib
-import csv
-import io
-import itertools
 import json
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from aclmpi.data.sources.formats import damaged, opened
+from aclmpi.data.sources.leaf.tweets import parse_tweets
+from aclmpi.data.sources.reading import DECOMPRESSORS, damaged_file_error, open_decompressed
 from aclmpi.errors import InputError
 from aclmpi.memory import check_room, free_bytes
-from aclmpi.text import UNICODE, decode
+from aclmpi.text import decode
 
 CLASSES = {"femnist": 62, "sent140": 2}
-SIDE = 28
+IMAGE_SIDE = 28
+# In LEAF's files a tweet is [id, date, query, user, text].
+TEXT_INDEX = 4
+# The list of users and their sizes is looked for in so many bytes at the start of a file.
 HEAD_BYTES = 2**20
-PARSED_SIZE = 4  # the memory that a file takes while it is read, over its size
-# The fields of a line are polarity, id, date, query, user and text. LEAF drops the first.
-CSV_FIELDS, USER, TEXT = 6, 4, 5
-POLARITIES = {"0": 0, "2": None, "4": 1}
+CHUNK_BYTES = 2**20
+# The memory that a file takes while it is parsed, as a multiple of its size.
+PARSING_FACTOR = 4
+MAX_QUOTED_LENGTH = 20
 
 
-class Rows(NamedTuple):
-    """A user's images (n, 28, 28, 1) or texts (n,), and their labels where the file has any."""
+@dataclass(frozen=True)
+class UserExamples:
+    """One user's examples in one file."""
 
-    x: np.ndarray
-    y: np.ndarray | None
+    x: np.ndarray  # float32 images (n, 28, 28, 1), or texts (n,)
+    y: np.ndarray | None  # int64 labels, if the file has any
 
 
-def kind_of(path: Path, source: str) -> str | None:
-    """'.json' or '.csv', whether compressed or not; None for a file that `source` cannot read."""
-    plain = path.with_suffix("") if path.suffix.lower() in (".gz", ".xz") else path
-    kind = plain.suffix.lower()
-    return kind if kind == ".json" or (kind, source) == (".csv", "sent140") else None
+def file_format(path: Path, source: str) -> str | None:
+    """Return '.json' or '.csv', compressed or not; or None if `source` cannot read the file."""
+    if path.suffix.lower() in DECOMPRESSORS:
+        path = path.with_suffix("")
+    suffix = path.suffix.lower()
+    return suffix if suffix in readable_formats(source) else None
+
+
+def readable_formats(source: str) -> tuple[str, ...]:
+    """Return the endings of the files that `source` reads."""
+    return (".json", ".csv") if source == "sent140" else (".json",)
 
 
 def count_examples(path: Path, source: str) -> dict[str, int]:
-    """By user. LEAF lists these before the examples, which then need not be parsed."""
-    if kind_of(path, source) == ".csv":
-        return Counter(user for user, _, _ in _tweets(path))
-    with opened(path) as file:
-        head = file.read(HEAD_BYTES).partition(b'"user_data"')[0]
-    with contextlib.suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
-        listed = json.loads(head + b'"user_data": 0}')
-        return {str(u): int(n) for u, n in zip(listed["users"], listed["num_samples"], strict=True)}
-    return {user: len(rows.x) for user, rows in read_users(path, source).items()}
+    """Return the number of examples of each user in a file."""
+    if file_format(path, source) == ".csv":
+        return Counter(tweet.user for tweet in parse_tweets(_read_bytes(path), path))
+    listed = _read_listed_sizes(path)
+    if listed is not None:
+        return listed
+    return {user: len(examples.x) for user, examples in read_users(path, source).items()}
 
 
-def read_users(path: Path, source: str, wanted: Container[str] | None = None) -> dict[str, Rows]:
-    if kind_of(path, source) == ".csv":
-        users: dict[str, Any] = {}
-        for user, text, label in _tweets(path):
-            if wanted is None or user in wanted:
-                own = users.setdefault(user, {"x": [], "y": []})
-                own["x"].append(text)
-                own["y"].append(label)
+def read_users(
+    path: Path, source: str, wanted: Container[str] | None = None
+) -> dict[str, UserExamples]:
+    """Return the checked examples of the `wanted` users in a file, or of all its users."""
+    if file_format(path, source) == ".csv":
+        user_data = _read_csv_user_data(path, wanted)
     else:
-        users = _user_data(path, source)
-    return {
-        user: _rows(own, source, f"{path}: user '{user}'")
-        for user, own in users.items()
-        if wanted is None or user in wanted
-    }
+        user_data = _read_json_user_data(path, source)
+
+    users = {}
+    for user, entry in user_data.items():
+        if wanted is None or user in wanted:
+            users[user] = _parse_examples(entry, source, where=f"{path}: user '{user}'")
+    return users
 
 
-def _bytes(path: Path) -> bytes:
-    most = free_bytes() // PARSED_SIZE
-    with opened(path) as file:
-        size = sum(map(len, itertools.islice(iter(partial(file.read, 2**20), b""), most >> 20 | 1)))
-        check_room(PARSED_SIZE * (size + 2**21), f"Reading {path}", "Split it into smaller files")
+def _read_listed_sizes(path: Path) -> dict[str, int] | None:
+    """Return the sizes that LEAF lists before the examples, which then need not be parsed.
+
+    None means that the file has no such list, or a useless one.
+    """
+    with open_decompressed(path) as file:
+        head, _, _ = file.read(HEAD_BYTES).partition(b'"user_data"')
+    try:
+        listed = json.loads(head + b'"user_data": 0}')
+        pairs = zip(listed["users"], listed["num_samples"], strict=True)
+        return {str(user): int(size) for user, size in pairs}
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        return None
+
+
+def _read_bytes(path: Path) -> bytes:
+    """Return a file's decompressed content, once it is known that parsing it fits in memory."""
+    most_bytes = free_bytes() // PARSING_FACTOR
+    with open_decompressed(path) as file:
+        # A compressed file's size is known only by reading it, which stops once it is too large.
+        size = 0
+        while chunk := file.read(CHUNK_BYTES):
+            size += len(chunk)
+            if size + CHUNK_BYTES > most_bytes:
+                break
+        needed = PARSING_FACTOR * (size + 2 * CHUNK_BYTES)
+        check_room(needed, f"Reading {path}", "Split it into smaller files")
         file.seek(0)
         return file.read()
 
 
-def _user_data(path: Path, source: str) -> dict[str, Any]:
-    def packed(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        """Called for each object as it is parsed. As Python floats, all pixels would not fit."""
-        if len(entry := dict(pairs)) < len(pairs):
-            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-            raise InputError(f"{path} has the key '{key}' twice. Keep one.")
-        if source == "femnist" and isinstance(entry.get("x"), list):
-            with (
-                contextlib.suppress(ValueError, TypeError, OverflowError),
-                np.errstate(over="ignore"),
-            ):
-                entry["x"] = np.array(entry["x"], np.float32)
-        return entry
+def _read_csv_user_data(path: Path, wanted: Container[str] | None) -> dict[str, Any]:
+    """Return the `wanted` users' tweets in the form of a JSON file's "user_data"."""
+    user_data: dict[str, Any] = {}
+    for tweet in parse_tweets(_read_bytes(path), path):
+        if wanted is None or tweet.user in wanted:
+            entry = user_data.setdefault(tweet.user, {"x": [], "y": []})
+            entry["x"].append(tweet.text)
+            entry["y"].append(tweet.label)
+    return user_data
 
+
+def _read_json_user_data(path: Path, source: str) -> dict[str, Any]:
+    """Return a JSON file's "user_data", whose entries are yet to be checked."""
+    build_object = partial(_build_json_object, path=path, has_images=source == "femnist")
     try:
-        stored = json.loads(decode(_bytes(path), path).text, object_pairs_hook=packed)
+        stored = json.loads(decode(_read_bytes(path), path).text, object_pairs_hook=build_object)
     except (ValueError, RecursionError) as error:
-        raise damaged(path, error) from None
+        raise damaged_file_error(path, error) from None
     if not (isinstance(stored, dict) and isinstance(stored.get("user_data"), dict)):
         raise InputError(f"{path} has no 'user_data'. Give a JSON file in LEAF's format.")
     return stored["user_data"]
 
 
-def _rows(own: Any, source: str, where: str) -> Rows:
-    if not (isinstance(own, dict) and isinstance(own.get("x"), list | np.ndarray)):
+def _build_json_object(
+    pairs: list[tuple[str, Any]], *, path: Path, has_images: bool
+) -> dict[str, Any]:
+    """Return one JSON object as soon as it is parsed, with its images packed into an array.
+
+    As Python floats, all of a file's pixels would not fit in memory.
+    """
+    entry = dict(pairs)
+    if len(entry) < len(pairs):
+        uses = Counter(key for key, _ in pairs)
+        repeated = max(uses, key=uses.__getitem__)
+        raise InputError(f"{path} has the key '{repeated}' twice. Keep one.")
+    if has_images and isinstance(entry.get("x"), list):
+        # What is no array of numbers stays a list, which `_parse_images` refuses by name.
+        with contextlib.suppress(ValueError, TypeError, OverflowError), np.errstate(over="ignore"):
+            entry["x"] = np.array(entry["x"], np.float32)
+    return entry
+
+
+def _parse_examples(entry: Any, source: str, *, where: str) -> UserExamples:
+    """Check one user's entry of "user_data", and return it as arrays."""
+    if not (isinstance(entry, dict) and isinstance(entry.get("x"), list | np.ndarray)):
         raise InputError(f"{where} has no list 'x'. Give a JSON file in LEAF's format.")
-    x = (_images if source == "femnist" else _texts)(own["x"], where)
-    if (y := own.get("y")) is None:
-        return Rows(x, None)
-    if not isinstance(y, list) or len(y) != len(x):
+    parse_inputs = _parse_images if source == "femnist" else _parse_texts
+    x = parse_inputs(entry["x"], where)
+
+    labels = entry.get("y")
+    if labels is None:
+        return UserExamples(x, None)
+    if not isinstance(labels, list) or len(labels) != len(x):
         raise InputError(f"{where} has {len(x)} examples. Give 'y' one label for each.")
-    valid = {text: c for c in range(CLASSES[source]) for text in (f"{c}", f"{c}.0")}
-    if wrong := [label for label in map(str, y) if label not in valid]:
-        raise InputError(
-            f"{where} has the label {wrong[0][:20]}, and those of {source} run from 0 to "
-            f"{CLASSES[source] - 1}. Correct it, or check data.source."
-        )
-    return Rows(x, np.array([valid[str(label)] for label in y], np.int64))
+    return UserExamples(x, _parse_labels(labels, source, where))
 
 
-def _images(x: Any, where: str) -> np.ndarray:
-    if not isinstance(x, np.ndarray) or (len(x) and x[0].size != SIDE**2):
+def _parse_labels(labels: list[Any], source: str, where: str) -> np.ndarray:
+    """Return the labels as int64. The class 3 may be written as 3, 3.0 or "3"."""
+    classes = CLASSES[source]
+    class_of_spelling = {}
+    for number in range(classes):
+        class_of_spelling[f"{number}"] = number
+        class_of_spelling[f"{number}.0"] = number
+
+    spellings = [str(label) for label in labels]
+    for spelling in spellings:
+        if spelling not in class_of_spelling:
+            raise InputError(
+                f"{where} has the label {spelling[:MAX_QUOTED_LENGTH]}, and those of {source} run "
+                f"from 0 to {classes - 1}. Correct it, or check data.source."
+            )
+    return np.array([class_of_spelling[spelling] for spelling in spellings], np.int64)
+
+
+def _parse_images(x: Any, where: str) -> np.ndarray:
+    """Return rows of pixels from 0 to 1 as images (n, 28, 28, 1)."""
+    if not isinstance(x, np.ndarray) or (len(x) and x[0].size != IMAGE_SIDE**2):
         raise InputError(
-            f"{where} has an 'x' that is not {SIDE**2} numbers an image. "
+            f"{where} has an 'x' that is not {IMAGE_SIDE**2} numbers an image. "
             "Correct it, or check data.source."
         )
     if not ((x >= 0) & (x <= 1)).all():
         raise InputError(f"{where} has a pixel that is not from 0 to 1. Scale them as LEAF does.")
-    return x.reshape(-1, SIDE, SIDE, 1)
+    return x.reshape(-1, IMAGE_SIDE, IMAGE_SIDE, 1)
 
 
-def _texts(x: list[Any], where: str) -> np.ndarray:
-    texts = [row[TEXT - 1] if isinstance(row, list) and len(row) >= TEXT else row for row in x]
-    if not all(isinstance(text, str) for text in texts):
-        raise InputError(
-            f"{where} has an 'x' that is neither a text nor [id, date, query, user, text]. "
-            "Correct it, or check data.source."
-        )
+def _parse_texts(x: Any, where: str) -> np.ndarray:
+    """Return the text of each tweet, which is a list of LEAF's fields or just the text."""
+    texts = []
+    for tweet in x:
+        has_fields = isinstance(tweet, list) and len(tweet) > TEXT_INDEX
+        text = tweet[TEXT_INDEX] if has_fields else tweet
+        if not isinstance(text, str):
+            raise InputError(
+                f"{where} has an 'x' that is neither a text nor [id, date, query, user, text]. "
+                "Correct it, or check data.source."
+            )
+        texts.append(text)
     return np.array(texts, object)
-
-
-def _tweets(path: Path) -> Iterator[tuple[str, str, int]]:
-    """The user, text and label of each line, but for a header and the neutral tweets."""
-    # The original mixes encodings, and is commonly read as Latin-1.
-    text = decode(_bytes(path), path, (*UNICODE, "cp1252", "latin_1")).text
-    separator = max(",;\t", key=text[:10_000].count)
-    lines = csv.reader(
-        io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True
-    )
-    try:
-        for number, row in enumerate(row for row in lines if any(map(str.strip, row))):
-            polarity = row[0].strip().removesuffix(".0")
-            complete = len(row) >= CSV_FIELDS and not any(row[CSV_FIELDS:])
-            if number == 0 and complete and all(name.strip()[:1].isalpha() for name in row[:2]):
-                continue
-            if not (complete and polarity in POLARITIES and row[USER].strip()):
-                raise InputError(
-                    f"{path}, line {lines.line_num}: expected polarity (0, 2 or 4), id, date, "
-                    "query, user and text. Mend the line; other columns need source: table."
-                )
-            if (label := POLARITIES[polarity]) is not None:
-                yield row[USER].strip(), row[TEXT], label
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, line {lines.line_num}: {error}. Mend the quotes there."
-        ) from None
