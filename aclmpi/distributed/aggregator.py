@@ -9,7 +9,7 @@ Each such value leaves under a `Label`, which the sending module declares once:
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, TypeVar
 
@@ -40,6 +40,8 @@ class Label:
 
     name: str
     content: Content
+    # A private run sends it too, though neither noise nor the manual covers it.
+    despite_privacy: bool = field(default=False, kw_only=True)
 
 
 class Leak(AssertionError):
@@ -131,4 +133,4 @@ class RestrictedAggregator(Aggregator):
         return RestrictedAggregator(world, self._permitted)
 
     def permits(self, label: Label) -> bool:
-        return label.content in self._permitted
+        return label.content in self._permitted or label.despite_privacy
