@@ -24,14 +24,29 @@ PathLike = str | os.PathLike[str]
 def run(
     config: PathLike | Mapping[str, Any], out: PathLike | None = None, *, resume: bool = False
 ) -> dict[str, Any]:
-    """As `aclmpi run`, but silent. Returns results.json, with the run's folder under "folder".
+    """Plan, train and score a config, as `aclmpi run` does but without printing.
 
-    A mapping may have a DataFrame as `data.path`, and an object wherever a key names code.
     Under mpirun every rank must call it, and each gets the results or the same InputError.
+
+    Args:
+        config: A YAML file, or a mapping of the same keys. A mapping may have a DataFrame as
+            `data.path`, and the function or class itself wherever a key names code.
+        out: The run's folder. The default is a new one under runs/.
+        resume: Whether to go on from the folder's last checkpoint, if it has one.
+
+    Returns:
+        The contents of results.json, with the run's folder under "folder".
     """
     from aclmpi.app.running.in_python import run_here
 
-    return run_here(config, Path(out) if out else None, resume, World(), Console(False), True)
+    return run_here(
+        config,
+        Path(out) if out else None,
+        world=World(),
+        console=Console.silent(),
+        resume=resume,
+        with_report=True,
+    )
 
 
 def predict(
@@ -43,20 +58,26 @@ def predict(
     at: Sequence[float] = (),
     trust_code: bool | None = None,
 ) -> Predictions:
-    """As `aclmpi predict`. `at` has times, for survival. A DataFrame's index gives the `ids`.
+    """Return a finished run's predictions for new examples, as `aclmpi predict` does.
 
-    `trust_code` is True for `--trust-code` and False for `--no-code`, here and below.
+    Args:
+        run: The run's folder.
+        data: The examples, in the run's format. A DataFrame's index gives the result's `ids`.
+        client: Whose model to use. Without it, each row of a table names its own client.
+        method: The default is `auto`, if the run has it.
+        at: For survival, the times at which to give the chance of no event so far.
+        trust_code: True imports whatever code the run names, as `--trust-code` does. False
+            refuses a run that names any, as `--no-code` does.
     """
-    from aclmpi.app.serving import predict as prediction
+    from aclmpi.app.serving.predict import predict as predict_file
 
-    models = _models(run, trust_code, data)
+    models = _open_models(run, trust_code=trust_code, data=data)
+    name = None if client is None else str(client)
     with as_file(data) as path:
-        found = prediction.predict(
-            models, path, None if client is None else str(client), method, at
-        )
+        predictions = predict_file(models, path, client=name, method=method, at=at)
     if isinstance(data, str | os.PathLike):
-        return found
-    return replace(found, ids=data.index.tolist(), id_kind="row")
+        return predictions
+    return replace(predictions, ids=data.index.tolist(), id_kind="row")
 
 
 def join(
@@ -66,28 +87,44 @@ def join(
     *,
     trust_code: bool | None = None,
 ) -> dict[str, Any]:
-    """As `aclmpi join`. The result's "models" has the client's model under each method."""
-    from aclmpi.app.serving import join as joining
+    """Give a new client a model of a finished run with no retraining, as `aclmpi join` does.
+
+    Args:
+        run: The run's folder, to which one file is added.
+        data: The client's labelled examples, in the run's format.
+        client: Its name, which `predict` knows from then on.
+        trust_code: As for `predict`.
+
+    Returns:
+        The client's record, whose "models" has the number of its model under each method.
+    """
+    from aclmpi.app.serving.join import join as join_file
 
     with as_file(data) as path:
-        return joining.join(_models(run, trust_code, data), path, str(client))
+        models = _open_models(run, trust_code=trust_code, data=data)
+        return join_file(models, path, str(client))
 
 
 def load_model(
     run: PathLike, client: str, method: str | None = None, *, trust_code: bool | None = None
 ) -> "torch.nn.Module":
-    """The client's model in evaluation mode. It takes standardised inputs, and gives logits with
-    its prior, or one column with the predicted number or the risk."""
-    from aclmpi.app.serving import predict as prediction
+    """Return a client's trained model as a PyTorch module, in evaluation mode.
 
-    return prediction.client_model(_models(run, trust_code), client, method)
+    The module takes standardised inputs. It gives logits that include the client's prior, or one
+    column with the predicted number or the risk. The arguments are as for `predict`.
+    """
+    from aclmpi.app.serving.predict import client_model
+
+    return client_model(_open_models(run, trust_code=trust_code), client, method)
 
 
-def _models(run: PathLike, trust: bool | None, data: object = None) -> "Models":
+def _open_models(run: PathLike, *, trust_code: bool | None, data: object = None) -> "Models":
+    """Return a run's models, and refuse a DataFrame as `data` unless they take tables."""
     from aclmpi.app.serving.models import Models
     from aclmpi.storage.stored import StoredRun
 
-    models = Models(StoredRun(run), trust)
-    if is_frame(data) and (source := models.run.config.data.source) != "table":
+    models = Models(StoredRun(run), trust=trust_code)
+    source = models.run.config.data.source
+    if is_frame(data) and source != "table":
         raise InputError(f"A DataFrame is a table, and {run} was trained on {source}. Give a file.")
     return models

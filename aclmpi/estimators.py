@@ -1,4 +1,7 @@
-"""scikit-learn estimators, each a run on a table."""
+"""scikit-learn estimators. Fitting one carries out a run on a table, in a scratch folder.
+
+Users pickle fitted estimators, so `_Folder` and the attributes that `fit` sets keep their names.
+"""
 
 import sys
 import tempfile
@@ -21,11 +24,12 @@ from sklearn.utils.validation import (
 )
 
 from aclmpi.app.console import Console
-from aclmpi.app.running.in_python import run_here, run_on_ranks
-from aclmpi.app.running.objects import as_file, plain
+from aclmpi.app.running.in_python import run_here
+from aclmpi.app.running.objects import as_file, extract_objects
+from aclmpi.app.running.spawning import run_on_ranks
 from aclmpi.app.running.summary import ensure_report
-from aclmpi.app.serving import predict as prediction
 from aclmpi.app.serving.models import Models
+from aclmpi.app.serving.predict import predict
 from aclmpi.config.loading import normalised
 from aclmpi.data.names import column_key, one_yes_and_no, value_key
 from aclmpi.data.table.cells import MISSING
@@ -36,13 +40,19 @@ from aclmpi.plugins import Code
 from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.predictions import Predictions
 
+# The keys of `data` that follow from X, y and `client`, so that `config` may not set them.
+DERIVED_DATA_KEYS = {"path", "label", "client", "event"}
+
+# The name of the one client, where no column names any.
+ONLY_CLIENT = "all"
+
 
 class InvalidInput(InputError, ValueError):
-    """scikit-learn expects a ValueError."""
+    """An InputError that is also the ValueError which scikit-learn expects."""
 
 
 class _Folder:
-    """A run in a scratch folder, which goes when this object does. A pickle has its files."""
+    """A scratch folder for a run, which is deleted with this object. A pickle holds its files."""
 
     def __init__(self) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="aclmpi-")
@@ -52,25 +62,21 @@ class _Folder:
         self._scratch.cleanup()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        files = (path for path in self.path.rglob("*") if path.is_file())
-        return _Folder, (), {str(f.relative_to(self.path)): f.read_bytes() for f in files}
+        files = [path for path in self.path.rglob("*") if path.is_file()]
+        contents = {str(file.relative_to(self.path)): file.read_bytes() for file in files}
+        return _Folder, (), contents
 
-    def __setstate__(self, files: dict[str, bytes]) -> None:
-        for name, data in files.items():
-            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.path / name).write_bytes(data)
-
-
-@contextmanager
-def _as_value_error() -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InvalidInput(str(error)) from error.__cause__
+    def __setstate__(self, contents: dict[str, bytes]) -> None:
+        for name, data in contents.items():
+            file = self.path / name
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(data)
 
 
 class _Estimator(BaseEstimator):
-    _task: str
+    """All that the estimators share. A subclass names its task, and turns y into a column."""
+
+    _task: str  # the value of data.task
 
     def __init__(
         self,
@@ -79,7 +85,10 @@ class _Estimator(BaseEstimator):
         ranks: int = 1,
         config: Mapping[str, Any] | None = None,
     ) -> None:
-        self.client, self.method, self.ranks, self.config = client, method, ranks, config
+        self.client = client
+        self.method = method
+        self.ranks = ranks
+        self.config = config
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -97,176 +106,256 @@ class _Estimator(BaseEstimator):
         return self._folder.path
 
     def fit(self, X: Any, y: Any) -> Self:
-        self.__dict__.pop("groups_", None)
+        """Find the clients' groups and train their models. Return this estimator."""
+        self.__dict__.pop("groups_", None)  # if this fails, the estimator counts as unfitted
         if y is None:
             raise InvalidInput(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
         if not isinstance(self.ranks, int | np.integer) or self.ranks < 1:
             raise InvalidInput(f"ranks is {self.ranks!r}. Give a whole number from 1 up.")
-        frame = self._frame(X, reset=True)
-        check_consistent_length(frame, targets := self._targets(y))
-        self._client, label = self._client_column(frame), _new_name(frame, getattr(y, "name", None))
-        keys: dict[str, Any] = {"label": label, "client": self._client, "task": self._task}
+
+        inputs = self._as_frame(X, fitting=True)
+        targets = self._encode_targets(y)
+        check_consistent_length(inputs, targets)
+        self._client = self._client_column(inputs)
+        label = _unused_column_name(inputs, getattr(y, "name", None))
+        table = self._with_client_column(inputs).assign(**{label: targets})
+
+        data_keys: dict[str, Any] = {"label": label, "client": self._client, "task": self._task}
         if not isinstance(X, pd.DataFrame):  # an array has no identifiers to leave out
-            keys["numeric"] = list(
-                frame.select_dtypes("number").columns.drop(self._client, "ignore")
-            )
-        frame = self._with_client(frame).assign(**{label: targets})
-        self._folder, self._objects = _Folder(), dict[str, Any]()
-        with _as_value_error():
+            numeric = inputs.select_dtypes("number").columns
+            data_keys["numeric"] = [name for name in numeric if name != self._client]
+
+        self._folder = _Folder()
+        self._objects: dict[str, Any] = {}
+        with _raising_value_errors():
             config = normalised(self.config or {}, "config")
-            methods = config.get("methods", [])
-            methods = methods.replace(",", " ").split() if isinstance(methods, str) else methods
-            config["methods"] = [*(m for m in methods if m != self.method), self.method]
-            self._method = plain(config, self._objects)["methods"][-1]
-            if fixed := config.get("data", {}).keys() & {"path", "label", "client", "event"}:
-                raise InputError(
-                    f"config: data.{min(fixed)} comes from X, y and client. Remove it."
-                )
-            config["data"] = keys | config.get("data", {}) | {"path": frame}
+            config["methods"] = _with_method_last(config.get("methods", []), self.method)
+            self._method = extract_objects(config, self._objects)["methods"][-1]
+            config["data"] = _data_section(config.get("data", {}), data_keys, table)
             self._run(config)
-        self._describe(frame[self._client])
+        self._set_fitted_attributes(table[self._client])
         return self
 
     def _run(self, config: dict[str, Any]) -> None:
-        watched = "ipykernel" in sys.modules
+        """Carry out the run. Only a notebook is shown its progress."""
+        in_notebook = "ipykernel" in sys.modules
+        out = self._folder.path
         if self.ranks > 1:
-            run_on_ranks(config, self._folder.path, int(self.ranks), watched)
+            run_on_ranks(config, out, ranks=int(self.ranks), show_progress=in_notebook)
         else:
-            alone = World(load_mpi().COMM_SELF)
-            run_here(config, self._folder.path, False, alone, Console(watched, True), False)
+            alone = World(load_mpi().COMM_SELF)  # under mpirun, each process fits its own
+            console = Console(active=in_notebook, in_notebook=True)
+            run_here(config, out, world=alone, console=console)
 
-    def _describe(self, clients: pd.Series) -> None:
+    def _set_fitted_attributes(self, clients: pd.Series) -> None:
+        """Set `scores_` and `groups_`, by the values that X's column `clients` has."""
         models = self._models()
-        run, method = models.run, answering(models.run, self._method)
-        found, groups = run.methods[method], run.groups(method).tolist()
-        given = {models.find(_spelt(value)): value for value in clients.unique().tolist()}
-        names = pd.Index([given.get(name, name) for name in run.clients], name=self._client)
-        columns = {"group": groups, "training examples": run.label_counts.sum(1)}
-        columns |= {name: np.array(m["per_client"], float) for name, m in found["metrics"].items()}
-        self.scores_ = pd.DataFrame(columns, names)
-        self.groups_ = dict(zip(names.tolist(), groups, strict=True))
-        _warn(run.results["notes"])
+        run = models.run
+        method = answering(run, self._method)
+        groups = run.groups(method).tolist()
+
+        value_by_name = {models.find(_as_text(value)): value for value in clients.unique().tolist()}
+        index = pd.Index([value_by_name.get(name, name) for name in run.clients], name=self._client)
+        columns = {"group": groups, "training examples": run.label_counts.sum(axis=1)}
+        for metric, summary in run.methods[method]["metrics"].items():
+            columns[metric] = np.array(summary["per_client"], float)
+
+        self.scores_ = pd.DataFrame(columns, index)
+        self.groups_ = dict(zip(index.tolist(), groups, strict=True))
+        _warn_of(run.results["notes"])
 
     def _models(self) -> Models:
         return Models(StoredRun(self._folder.path), code=Code(self._objects))
 
-    def _frame(self, X: Any, reset: bool) -> pd.DataFrame:
+    def _as_frame(self, X: Any, *, fitting: bool) -> pd.DataFrame:
+        """Return X as a DataFrame with named columns, once scikit-learn has checked it."""
         if isinstance(X, pd.DataFrame):
-            validate_data(self, X, reset=reset, skip_check_array=True)
+            validate_data(self, X, reset=fitting, skip_check_array=True)
+            frame = X
         else:
-            # Only where a column names the clients may it have words.
-            kind = None if self.client is not None else "numeric"
-            least = {"ensure_min_samples": 2 if reset else 1, "ensure_all_finite": False}
-            X = pd.DataFrame(
-                validate_data(self, X, reset=reset, dtype=kind, **least)
-            ).infer_objects()
-        names = getattr(self, "feature_names_in_", [f"x{i}" for i in range(X.shape[1])])
-        return X.set_axis(list(names), axis=1).reset_index(drop=True)
+            array = validate_data(
+                self,
+                X,
+                reset=fitting,
+                # Only where a column names the clients may an array hold words.
+                dtype="numeric" if self.client is None else None,
+                ensure_min_samples=2 if fitting else 1,
+                ensure_all_finite=False,
+            )
+            frame = pd.DataFrame(array).infer_objects()
 
-    def _client_column(self, frame: pd.DataFrame) -> str:
+        if hasattr(self, "feature_names_in_"):
+            names = list(self.feature_names_in_)
+        else:
+            names = [f"x{number}" for number in range(len(frame.columns))]
+        return frame.set_axis(names, axis=1).reset_index(drop=True)
+
+    def _client_column(self, inputs: pd.DataFrame) -> str:
+        """Return the name of the clients' column, which is a new one if `client` is None."""
         if self.client is None:
-            return _new_name(frame, "client")
-        if (
-            isinstance(self.client, int | np.integer)
-            and -frame.shape[1] <= self.client < frame.shape[1]
-        ):
-            return frame.columns[self.client]
-        if self.client not in list(frame.columns):
+            return _unused_column_name(inputs, "client")
+        width = len(inputs.columns)
+        if isinstance(self.client, int | np.integer) and -width <= self.client < width:
+            return inputs.columns[self.client]
+        if self.client not in list(inputs.columns):
             raise InvalidInput(
-                f"client is {self.client!r}, and X has the columns {listing(frame.columns, 20)}. "
+                f"client is {self.client!r}, and X has the columns {listing(inputs.columns, 20)}. "
                 "Name one of them, or give its position."
             )
         return str(self.client)
 
-    def _with_client(self, frame: pd.DataFrame) -> pd.DataFrame:
-        return frame if self._client in frame else frame.assign(**{self._client: "all"})
+    def _with_client_column(self, inputs: pd.DataFrame) -> pd.DataFrame:
+        if self._client in inputs:
+            return inputs
+        return inputs.assign(**{self._client: ONLY_CLIENT})
 
-    def _targets(self, y: Any) -> np.ndarray:
+    def _encode_targets(self, y: Any) -> np.ndarray:
+        """Check y, and return it as the table's label column."""
         raise NotImplementedError
 
     def _predictions(self, X: Any) -> Predictions:
+        """Return the run's predictions. A client that `fit` did not see gets the shared model."""
         check_is_fitted(self)
-        frame = self._with_client(self._frame(X, reset=False))
-        with _as_value_error(), as_file(frame) as path:
-            found = prediction.predict(self._models(), path, None, self._method, strangers=True)
-        _warn(found.notes)
-        return found
+        table = self._with_client_column(self._as_frame(X, fitting=False))
+        with _raising_value_errors(), as_file(table) as path:
+            predictions = predict(
+                self._models(), path, client=None, method=self._method, strangers=True
+            )
+        _warn_of(predictions.notes)
+        return predictions
 
     def _repr_html_inner(self) -> str:
-        scores = (
-            self.scores_.to_html(max_rows=40, float_format="%.3f")
-            if hasattr(self, "groups_")
-            else ""
-        )
-        return super()._repr_html_inner() + scores
+        """Return scikit-learn's diagram for a notebook, and below it the clients' scores."""
+        html = super()._repr_html_inner()
+        if hasattr(self, "groups_"):
+            html += self.scores_.to_html(max_rows=40, float_format="%.3f")
+        return html
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
         bundle = super()._repr_mimebundle_(**options)
-        return bundle | {"text/html": self._repr_html_inner()} if "text/html" in bundle else bundle
+        if "text/html" in bundle:
+            bundle["text/html"] = self._repr_html_inner()
+        return bundle
 
 
 class Classifier(ClassifierMixin, _Estimator):
-    """Finds which clients should train together, and predicts by each client's model.
+    """Finds which clients should train together, and predicts a class by each client's model.
 
-    `client` is the column of X that names the client, or its position. `ranks` above 1 starts an
-    MPI job. `config` has further config keys. As on the command line, `data.test_share` of each
-    client's rows is held out for `scores_`. `groups_` has each client's group.
+    As on the command line, `data.test_share` of each client's rows is held out for `scores_`.
+
+    Args:
+        client: The column of X that names each row's client, or its position.
+        method: The method whose models predict.
+        ranks: Above 1, `fit` starts an MPI job of so many ranks.
+        config: Further config keys.
+
+    Attributes:
+        groups_: Each client's group.
+        scores_: Each client's group, size and metrics.
+        run_: The run folder, with its report.
     """
 
     _task = "classification"
 
-    def _targets(self, y: Any) -> np.ndarray:
+    def _encode_targets(self, y: Any) -> np.ndarray:
         y = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
         check_classification_targets(y)
-        self.classes_, numbers = np.unique(y, return_inverse=True)
+        self.classes_, class_numbers = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise InvalidInput("y has only one class. Give examples of two classes or more.")
-        # A table would take some labels for one another, or for missing ones.
-        keys = [value_key(_spelt(label)) for label in self.classes_.tolist()]
-        clear = len({*keys} - {*MISSING}) == len(keys) and not one_yes_and_no(
-            dict.fromkeys(keys, 1)
-        )
-        self._keys = keys if clear else [str(number) for number in range(len(keys))]
-        labels = [_spelt(label) for label in self.classes_.tolist()] if clear else self._keys
-        return np.array(labels, object)[numbers]
+
+        labels = [_as_text(label) for label in self.classes_.tolist()]
+        if not _table_keeps_apart(labels):
+            labels = [str(number) for number in range(len(labels))]
+        self._keys = [value_key(label) for label in labels]
+        return np.array(labels, object)[class_numbers]
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        found = self._predictions(X)
-        known = [value_key(str(label)) for label in found.classes]
-        chances = found.probabilities[:, [known.index(key) for key in self._keys]].astype(float)
-        return chances / chances.sum(1, keepdims=True)
+        """Return the probability of each class for each row, in the order of `classes_`."""
+        predictions = self._predictions(X)
+        stored_keys = [value_key(str(label)) for label in predictions.classes]
+        order = [stored_keys.index(key) for key in self._keys]
+        probabilities = predictions.probabilities[:, order].astype(float)
+        return probabilities / probabilities.sum(axis=1, keepdims=True)
 
     def predict(self, X: Any) -> np.ndarray:
-        likeliest = self.predict_proba(X).argmax(1)
+        """Return the likeliest class of each row."""
+        likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
 
 
 class Regressor(RegressorMixin, _Estimator):
-    """As `Classifier`, for a number."""
+    """Finds which clients should train together, and predicts a number by each client's model.
+
+    Its arguments and attributes are those of `Classifier`.
+    """
 
     _task = "regression"
 
-    def _targets(self, y: Any) -> np.ndarray:
+    def _encode_targets(self, y: Any) -> np.ndarray:
         return column_or_1d(check_array(y, ensure_2d=False, dtype=float, input_name="y"), warn=True)
 
     def predict(self, X: Any) -> np.ndarray:
+        """Return the predicted number of each row."""
         return self._predictions(X).columns["prediction"]
 
 
-def _spelt(value: Any) -> str:
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+@contextmanager
+def _raising_value_errors() -> Iterator[None]:
+    """Raise any InputError of the block as an InvalidInput."""
+    try:
+        yield
+    except InputError as error:
+        raise InvalidInput(str(error)) from error.__cause__
 
 
-def _new_name(frame: pd.DataFrame, wanted: object) -> str:
+def _with_method_last(methods: Any, method: Any) -> list[Any]:
+    """Return a config's `methods`, which may be words in one string, with `method` at the end."""
+    if isinstance(methods, str):
+        methods = methods.replace(",", " ").split()
+    others = [other for other in methods if other != method]
+    return [*others, method]
+
+
+def _data_section(
+    given: dict[str, Any], defaults: dict[str, Any], table: pd.DataFrame
+) -> dict[str, Any]:
+    """Return the run's `data` keys: those that the user has `given`, over the `defaults`."""
+    refused = given.keys() & DERIVED_DATA_KEYS
+    if refused:
+        raise InputError(f"config: data.{min(refused)} comes from X, y and client. Remove it.")
+    return {**defaults, **given, "path": table}
+
+
+def _table_keeps_apart(labels: list[str]) -> bool:
+    """Return whether a table takes none of these labels for another, or for a missing one."""
+    keys = [value_key(label) for label in labels]
+    distinct_keys = set(keys) - set(MISSING)
+    if len(distinct_keys) < len(keys):
+        return False
+    return not one_yes_and_no(dict.fromkeys(keys, 1))
+
+
+def _as_text(value: Any) -> str:
+    """Return a value as a table's cell would spell it, in which 3.0 is "3"."""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)
+
+
+def _unused_column_name(frame: pd.DataFrame, wanted: object) -> str:
+    """Return `wanted`, or "target" if that is no name, with primes until no column has it."""
     name = wanted if isinstance(wanted, str) and column_key(wanted) else "target"
-    while column_key(name) in map(column_key, frame.columns):
+    taken = {column_key(column) for column in frame.columns}
+    while column_key(name) in taken:
         name += "'"
     return name
 
 
-def _warn(notes: list[str]) -> None:
+def _warn_of(notes: list[str]) -> None:
+    """Repeat a run's warnings as Python's, from the line that called `fit` or `predict`."""
     for note in notes:
         if note.startswith(("Warning", "Left out")):
             warnings.warn(note.removeprefix("Warning: "), stacklevel=4)

@@ -38,7 +38,9 @@ def run_in(out: Path, config: str | Mapping[str, Any], *overrides: str) -> dict[
     """Goes on from what `out` has, and draws no report."""
     source = CONFIGS / f"{config}.yaml" if isinstance(config, str) else config
     loaded = load_config(source, overrides)
-    return flow.run(loaded, out, True, World(), Console(False), StopRequests())
+    return flow.run(
+        loaded, out, resume=True, world=World(), console=Console.silent(), stop=StopRequests()
+    )
 
 
 def run_on(count: int, threads: int, config: str, *overrides: str) -> dict[str, Any]:
@@ -49,7 +51,12 @@ def run_on(count: int, threads: int, config: str, *overrides: str) -> dict[str, 
         if ranks:
             loaded = load_config(CONFIGS / f"{config}.yaml", overrides)
             results = flow.run(
-                loaded, Path(scratch, "run"), False, ranks, Console(False), StopRequests()
+                loaded,
+                Path(scratch, "run"),
+                resume=False,
+                world=ranks,
+                console=Console.silent(),
+                stop=StopRequests(),
             )
     return world.broadcast(results)
 

@@ -1,59 +1,83 @@
-"""The table with which a command ends."""
+"""The table with which a command ends: each method's scores and groups."""
 
 import numpy as np
 
+from aclmpi.reports.table import Table
 from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.scores import Scores
 
-MAX_LISTED_GROUPS = 12
+# Groups whose members take more characters than this are shown by their sizes.
+MAX_LISTING_LENGTH = 200
+MAX_SIZES_LISTED = 12
 
 
-def closing_table(run: StoredRun) -> tuple[list[str], list[list[str]]]:
-    scores, rows = Scores(run), []
-    for name, method in run.methods.items():
-        row = {"method": name, "models": str(method["models"])}
-        row |= _scores(scores, name) if run.trained else {}
-        rows.append(row | {"groups": _groups(run.groups(name).tolist(), run.clients)})
-    return list(rows[0]), [list(row.values()) for row in rows]
+def closing_table(run: StoredRun) -> Table:
+    """Return a row for each method. A plan's rows have groups, and no scores."""
+    scores = Scores(run)
+    records = []
+    for method, results in run.methods.items():
+        record = {"method": method, "models": str(results["models"])}
+        if run.trained:
+            record |= _score_cells(scores, method)
+        record["groups"] = _describe_groups(run.groups(method).tolist(), run.clients)
+        records.append(record)
+    return Table.from_records(records)
 
 
-def _scores(scores: Scores, method: str) -> dict[str, str]:
-    """`worst` and `beat local` are by the metric before them."""
+def _score_cells(scores: Scores, method: str) -> dict[str, str]:
+    """Return a method's scores by header. "worst" and "beat local" go by the leading metric."""
     lead = scores.lead
-    cells = {lead.title: lead.text(scores.mean(method, lead))}
-    cells["worst"] = lead.text(scores.worst(method, lead))
+    cells = {
+        lead.title: lead.text(scores.mean(method, lead)),
+        "worst": lead.text(scores.worst(method, lead)),
+    }
     if "local" in scores.run.methods:
-        ours, alone = (scores.merits(name, lead) for name in (method, "local"))
-        cells["beat local"] = f"{(ours > alone).sum()}/{np.isfinite(ours).sum()}" * (
-            method != "local"
-        )
-    beside = [scores.metrics[name] for name in scores.task.beside.get(lead.name, ())]
-    return cells | {metric.title: metric.text(scores.mean(method, metric)) for metric in beside}
+        cells["beat local"] = _clients_beating_local(scores, method)
+    for name in scores.task.beside.get(lead.name, ()):
+        metric = scores.metrics[name]
+        cells[metric.title] = metric.text(scores.mean(method, metric))
+    return cells
 
 
-def _groups(groups: list[int], names: list[str]) -> str:
+def _clients_beating_local(scores: Scores, method: str) -> str:
+    """Return how many of the scored clients do better than alone, such as "7/9"."""
+    if method == "local":
+        return ""
+    together = scores.merits(method, scores.lead)
+    alone = scores.merits("local", scores.lead)
+    return f"{(together > alone).sum()}/{np.isfinite(together).sum()}"
+
+
+def _describe_groups(groups: list[int], clients: list[str]) -> str:
+    """Return each group's members, such as "{0-2} {3, 7}", or its size if that is too long."""
     count = max(groups) + 1
     if count == 1:
         return "all together"
-    if count == len(names):
+    if count == len(clients):
         return "each its own"
+
     members: list[list[str]] = [[] for _ in range(count)]
-    for name, group in zip(names, groups, strict=True):
-        members[group].append(name)
-    listed = " ".join("{" + ", ".join(_runs(group)) + "}" for group in members)
-    if len(listed) <= 200:
+    for client, group in zip(clients, groups, strict=True):
+        members[group].append(client)
+    listed = " ".join("{" + ", ".join(_as_ranges(names)) + "}" for names in members)
+    if len(listed) <= MAX_LISTING_LENGTH:
         return listed
+
     sizes = sorted(map(len, members), reverse=True)
-    more = ", ..." if count > MAX_LISTED_GROUPS else ""
-    return f"of {', '.join(map(str, sizes[:MAX_LISTED_GROUPS]))}{more} clients"
+    shown = [str(size) for size in sizes[:MAX_SIZES_LISTED]]
+    if count > MAX_SIZES_LISTED:
+        shown.append("...")
+    return f"of {', '.join(shown)} clients"
 
 
-def _runs(names: list[str]) -> list[str]:
-    """Consecutive numbers as ranges: 0, 1, 2, 5 is 0-2, 5."""
-    runs: list[list[str]] = []
+def _as_ranges(names: list[str]) -> list[str]:
+    """Return the names with consecutive numbers as ranges: 0, 1, 2, 5 becomes 0-2, 5."""
+    stretches: list[list[str]] = []
+    previous = ""
     for name in names:
-        if runs and runs[-1][-1].isdecimal() and name == str(int(runs[-1][-1]) + 1):
-            runs[-1].append(name)
+        if previous.isdecimal() and name == str(int(previous) + 1):
+            stretches[-1].append(name)
         else:
-            runs.append([name])
-    return [run[0] if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
+            stretches.append([name])
+        previous = name
+    return [f"{first}-{rest[-1]}" if rest else first for first, *rest in stretches]

@@ -1,76 +1,156 @@
 """Several runs side by side. Runs that differ only in their seed count as one setting."""
 
 import statistics
-from typing import Any
+from dataclasses import dataclass
 
 from aclmpi.config import differences
 from aclmpi.errors import InputError, listing
+from aclmpi.reports.table import Table
 from aclmpi.storage.folder import FREE_ON_RESUME
 from aclmpi.storage.stored import StoredRun
+from aclmpi.tasks.metrics import Metric
 from aclmpi.tasks.scores import Scores
 
-
-def _changes(one: StoredRun, other: StoredRun) -> list[str]:
-    changes = differences(one.config.as_dict(), other.config.as_dict())
-    # Another path is another setting, unless the data is a public set or the very same.
-    dealt = one.config.data.source not in ("arrays", "table", "images")
-    same_data = dealt or one.record["digests"] == other.record["digests"]
-    ignored = {"seed", *FREE_ON_RESUME} - (set() if same_data else {"data.path"})
-    return [change for change in changes if change.split()[0] not in ignored]
+# The sources whose path says which data it is. A public set is the same wherever it is kept.
+OWN_DATA_SOURCES = ("arrays", "table", "images")
 
 
-def comparison(runs: list[StoredRun]) -> dict[str, Any]:
-    if plans := [str(run.path) for run in runs if not run.trained]:
+@dataclass(frozen=True, kw_only=True)
+class RunRow:
+    """One run's mean score under each method."""
+
+    name: str
+    seed: int
+    cells: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SettingRow:
+    """The runs of one config at different seeds, and their mean and spread under each method."""
+
+    name: str
+    changes: list[str]  # against the first setting's config
+    cells: dict[str, str]
+    best_method: str
+    runs: list[RunRow]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """What templates/comparison.html shows."""
+
+    title: str
+    metric: Metric
+    methods: list[str]  # of any of the runs
+    settings: list[SettingRow]
+
+    def table(self) -> Table:
+        """Return the settings as the console shows them."""
+        rows = [[row.name, str(len(row.runs)), *row.cells.values()] for row in self.settings]
+        return Table(["runs", "seeds", *self.methods], rows)
+
+
+def compare_runs(runs: list[StoredRun]) -> Comparison:
+    """Return the comparison of finished runs of one task."""
+    plans = [str(run.path) for run in runs if not run.trained]
+    if plans:
         raise InputError(f"A plan has no scores to compare. Leave out {listing(plans)}.")
-    scores = {run: Scores(run) for run in runs}
-    if len(tasks := {each.task.name for each in scores.values()}) > 1:
-        raise InputError(
-            f"These runs are of different tasks: {listing(sorted(tasks))}. Compare one."
-        )
-    leads = {each.lead.name for each in scores.values()}
-    metric = scores[runs[0]].lead if len(leads) == 1 else scores[runs[0]].first
+    scores = [Scores(run) for run in runs]
+    metric = _common_metric(scores)
 
-    def values(runs: list[StoredRun], method: str) -> list[float]:
-        return [scores[run].mean(method, metric) for run in runs if method in run.methods]
+    methods: list[str] = []
+    for run in runs:
+        methods += [method for method in run.methods if method not in methods]
 
-    def cell(runs: list[StoredRun], method: str) -> str:
-        return metric.spread(found) if (found := values(runs, method)) else "-"
+    settings = _group_by_setting(scores)
+    reference = settings[0][0].run
+    return Comparison(
+        title=f"{len(runs)} runs compared",
+        metric=metric,
+        methods=methods,
+        settings=[_setting_row(setting, reference, methods, metric) for setting in settings],
+    )
 
-    settings: list[list[StoredRun]] = []
-    for run in {run.path.resolve(): run for run in runs}.values():
-        # The same seed again is a repeat, not a further sample.
-        fitting = (
-            s
-            for s in settings
-            if not _changes(s[0], run) and all(r.config.seed != run.config.seed for r in s)
-        )
-        if setting := next(fitting, None):
-            setting.append(run)
+
+def _common_metric(scores: list[Scores]) -> Metric:
+    """Return the metric that leads in all these runs, or else their task's first."""
+    tasks = sorted({each.task.name for each in scores})
+    if len(tasks) > 1:
+        raise InputError(f"These runs are of different tasks: {listing(tasks)}. Compare one.")
+    leads = {each.lead.name for each in scores}
+    return scores[0].lead if len(leads) == 1 else scores[0].first
+
+
+def _group_by_setting(scores: list[Scores]) -> list[list[Scores]]:
+    """Group the runs that differ only in their seed. A folder that is named twice counts once."""
+    by_folder = {each.run.path.resolve(): each for each in scores}
+    settings: list[list[Scores]] = []
+    for candidate in by_folder.values():
+        for setting in settings:
+            if _is_further_seed(candidate.run, [each.run for each in setting]):
+                setting.append(candidate)
+                break
         else:
-            settings.append([run])
-    methods = list(dict.fromkeys(method for run in runs for method in run.methods))
-    return {
-        "title": f"{len(runs)} runs compared",
-        "metric": metric,
-        "methods": methods,
-        "settings": [
-            {
-                "name": listing([str(run.path) for run in setting], 2),
-                "changes": _changes(settings[0][0], setting[0]),
-                "cells": [cell(setting, method) for method in methods],
-                "best": max(
-                    setting[0].methods,
-                    key=lambda m: metric.sign * statistics.mean(values(setting, m)),
-                ),
-                "runs": [
-                    {
-                        "name": str(run.path),
-                        "seed": run.config.seed,
-                        "cells": [cell([run], m) for m in methods],
-                    }
-                    for run in setting
-                ],
-            }
-            for setting in settings
-        ],
-    }
+            settings.append([candidate])
+    return settings
+
+
+def _is_further_seed(run: StoredRun, setting: list[StoredRun]) -> bool:
+    """Return whether `run` adds a sample to a setting. The same seed again is only a repeat."""
+    seeds = [other.config.seed for other in setting]
+    return run.config.seed not in seeds and not _setting_changes(setting[0], run)
+
+
+def _setting_changes(one: StoredRun, other: StoredRun) -> list[str]:
+    """Return how two runs' configs differ, but for the seed and what only changes the speed."""
+    ignored = {"seed", *FREE_ON_RESUME}
+    is_own_data = one.config.data.source in OWN_DATA_SOURCES
+    if is_own_data and one.record["digests"] != other.record["digests"]:
+        ignored.remove("data.path")
+
+    changes = []
+    for change in differences(one.config.as_dict(), other.config.as_dict()):
+        key, _, _ = change.partition(" ")
+        if key not in ignored:
+            changes.append(change)
+    return changes
+
+
+def _setting_row(
+    setting: list[Scores], reference: StoredRun, methods: list[str], metric: Metric
+) -> SettingRow:
+    """Return a setting's row, which says how its config differs from the `reference` run's."""
+
+    def merit(method: str) -> float:
+        return metric.sign * statistics.mean(_means(setting, method, metric))
+
+    runs = [
+        RunRow(
+            name=str(scores.run.path),
+            seed=scores.run.config.seed,
+            cells=_cells([scores], methods, metric),
+        )
+        for scores in setting
+    ]
+    first = setting[0].run
+    return SettingRow(
+        name=listing([run.name for run in runs], 2),
+        changes=_setting_changes(reference, first),
+        cells=_cells(setting, methods, metric),
+        best_method=max(first.methods, key=merit),
+        runs=runs,
+    )
+
+
+def _cells(scores: list[Scores], methods: list[str], metric: Metric) -> dict[str, str]:
+    """Return each method's mean and spread over these runs, or a dash if they lack it."""
+    cells = {}
+    for method in methods:
+        means = _means(scores, method, metric)
+        cells[method] = metric.spread(means) if means else "-"
+    return cells
+
+
+def _means(scores: list[Scores], method: str, metric: Metric) -> list[float]:
+    """Return a method's mean over clients, in each of these runs that has it."""
+    return [each.mean(method, metric) for each in scores if method in each.run.methods]

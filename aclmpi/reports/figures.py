@@ -1,4 +1,4 @@
-"""The report's figures, each as the bytes of an SVG image."""
+"""The style of all figures, and those that plot scores. Each is the bytes of an SVG image."""
 
 import io
 import warnings
@@ -8,7 +8,6 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
@@ -22,20 +21,27 @@ STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-GAIN, LOSS, NEUTRAL = "#1a7f4b", "#c0392b", "#6b7686"
-MAX_NAMED = 40
+GAIN = "#1a7f4b"
+LOSS = "#c0392b"
+NEUTRAL = "#6b7686"
+
+# A learning curve with fewer points than this has a mark at each.
+FEW_POINTS = 20
 
 
 def colour(number: int) -> str:
+    """Return one of matplotlib's ten colours, which repeat."""
     return f"C{number % 10}"
 
 
 def canvas(width: float, height: float) -> tuple[Figure, Axes]:
+    """Return a figure of this size in inches, and its one pair of axes."""
     figure = Figure(figsize=(width, height), layout="constrained")
     return figure, figure.add_subplot()
 
 
 def svg(figure: Figure) -> bytes:
+    """Return a figure as an SVG image, with no date in it."""
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
@@ -43,18 +49,21 @@ def svg(figure: Figure) -> bytes:
     return buffer.getvalue()
 
 
-def _short(name: str) -> str:
-    name = "".join(c if c.isprintable() else "?" for c in name)
-    return name if len(name) <= 16 else name[:15] + "…"
+def evenly_spaced(count: int, most: int) -> np.ndarray:
+    """Return up to `most` indices into `count` items, spread evenly from the first to the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 
 
 @matplotlib.rc_context(STYLE)
 def means(scores: Mapping[str, Sequence[float]], metric: Metric) -> bytes:
-    """Each method's mean, with a small mark for each seed. No bars, as the axis omits 0."""
+    """Draw each method's mean score, with a small mark for each seed's.
+
+    It has dots and no bars, because the axis leaves out 0.
+    """
     figure, axes = canvas(5.5, 0.8 + 0.3 * len(scores))
-    for place, values in enumerate(scores.values()):
-        axes.plot(values, [place] * len(values), "-|", color=NEUTRAL, linewidth=1)
-        axes.plot(np.mean(values), place, "o", color=colour(0))
+    for line, by_seed in enumerate(scores.values()):
+        axes.plot(by_seed, [line] * len(by_seed), "-|", color=NEUTRAL, linewidth=1)
+        axes.plot(np.mean(by_seed), line, "o", color=colour(0))
     axes.set_yticks(range(len(scores)), list(scores))
     if metric.percent:
         axes.xaxis.set_major_formatter(PercentFormatter(1))
@@ -64,101 +73,40 @@ def means(scores: Mapping[str, Sequence[float]], metric: Metric) -> bytes:
 
 
 @matplotlib.rc_context(STYLE)
-def gains(found: Gains, metric: Metric) -> bytes:
-    """Every client's gain and interval, in order of gain."""
+def gains(by_client: Gains, metric: Metric) -> bytes:
+    """Draw every scored client's gain and its interval, in order of gain."""
+    scored = np.isfinite(by_client.gain).sum()
+    order = np.argsort(by_client.gain)[:scored]  # NaN sorts last
+    scale = 100 if metric.percent else 1
+    gain = by_client.gain[order] * scale
+    low = by_client.low[order] * scale
+    high = by_client.high[order] * scale
+    colours = np.select([low > 0, high < 0], [GAIN, LOSS], default=NEUTRAL).tolist()
+
     figure, axes = canvas(9, 2.8)
-    order = np.argsort(found.gain)[: np.isfinite(found.gain).sum()]
-    gain, low, high = (part[order] * (100 if metric.percent else 1) for part in found[:3])
-    colours = np.where(low > 0, GAIN, np.where(high < 0, LOSS, NEUTRAL)).tolist()
     places = np.arange(1, len(order) + 1)
-    axes.vlines(
-        places,
-        low,
-        high,
-        colors=colours,
-        alpha=0.4,
-        linewidth=min(3, 600 / len(order)),
-        rasterized=True,
-    )
+    width = min(3, 600 / len(order))
+    axes.vlines(places, low, high, colors=colours, alpha=0.4, linewidth=width, rasterized=True)
     axes.plot(places, gain, color="black", linewidth=1.2)
     axes.axhline(0, color="black", linewidth=0.6)
-    axes.set(
-        xlabel="clients, in order of gain",
-        ylabel=f"gain in {metric.title}" + ", in points" * metric.percent,
-    )
-    return svg(figure)
 
-
-@matplotlib.rc_context(STYLE)
-def graph(links: np.ndarray, groups: np.ndarray, names: Sequence[str], sizes: np.ndarray) -> bytes:
-    """Nodes on a ring, group by group, each joined to its four strongest partners."""
-    figure, axes = canvas(4.4, 4.4)
-    gaps = np.cumsum(np.diff(groups, prepend=groups[0]) != 0)
-    angles = np.pi / 2 - 2 * np.pi * (np.arange(len(groups)) + gaps) / (
-        len(groups) + gaps[-1] + (gaps[-1] > 0)
-    )
-    places = np.column_stack([np.cos(angles), np.sin(angles)])
-    links = links * (1 - np.eye(len(links)))
-    weakest = np.sort(links, 1)[:, -min(4, len(links)), None]
-    ours, theirs = np.nonzero((links >= weakest) & (links > 0.02 * links.max()))
-    strength = links[ours, theirs] / (links.max() or 1)
-    colours = [
-        colour(groups[i]) if groups[i] == groups[j] else NEUTRAL
-        for i, j in zip(ours, theirs, strict=True)
-    ]
-    ends = list(np.stack([places[ours], places[theirs]], 1))
-    axes.add_collection(
-        LineCollection(ends, linewidths=0.3 + 2.2 * strength, colors=colours, alpha=0.35)
-    )
-    areas = 25 + 160 * sizes / sizes.max() * min(1, 20 / len(sizes))
-    axes.scatter(
-        places[:, 0], places[:, 1], areas, [colour(g) for g in groups], zorder=2, edgecolors="white"
-    )
-    for name, angle, (x, y) in zip(names, np.degrees(angles), 1.1 * places, strict=True):
-        turn = (angle + 180 * (x < 0)) if len(names) > 8 else 0
-        side = "center" if abs(x) < 0.1 and not turn else "right" if x < 0 else "left"
-        axes.text(
-            x, y, _short(name), ha=side, va="center", rotation=turn, rotation_mode="anchor", size=8
-        )
-    reach = 1.2 + 0.04 * max(len(_short(name)) for name in names)
-    axes.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect=1)
-    axes.set_axis_off()
-    return svg(figure)
-
-
-@matplotlib.rc_context(STYLE)
-def heat_map(matrix: np.ndarray, groups: np.ndarray, names: Sequence[str], shade: str) -> bytes:
-    """The scale follows the entries off the diagonal, which the diagonal would drown."""
-    figure, axes = canvas(4.6, 4.0)
-    top = matrix[~np.eye(len(matrix), dtype=bool)].max(initial=0) or matrix.max() or 1
-    figure.colorbar(
-        axes.imshow(matrix, cmap=shade, vmin=0, vmax=top, interpolation="none"), shrink=0.8
-    )
-    if len(borders := np.flatnonzero(np.diff(groups)) + 0.5) <= 30:
-        for draw in (axes.hlines, axes.vlines):
-            draw(borders, -0.5, len(groups) - 0.5, colors="black", linewidth=0.6)
-    labels = [_short(name) for name in names] if len(names) <= MAX_NAMED else []
-    size = min(8, 200 / len(names))
-    axes.set_xticks(range(len(labels)), labels, rotation=90, size=size)
-    axes.set_yticks(range(len(labels)), labels, size=size)
+    label = f"gain in {metric.title}"
+    if metric.percent:
+        label += ", in points"
+    axes.set(xlabel="clients, in order of gain", ylabel=label)
     return svg(figure)
 
 
 @matplotlib.rc_context(STYLE)
 def curves(
-    lines: Mapping[str, Sequence[Sequence[float]]], unit: str, label: str, percent: bool
+    lines: Mapping[str, Sequence[Sequence[float]]], unit: str, label: str, *, percent: bool
 ) -> bytes:
+    """Draw each method's learning curve, from its (step, value) pairs. `unit` names the step."""
     figure, axes = canvas(4.6, 3.0)
-    for number, (name, points) in enumerate(lines.items()):
+    for number, (method, points) in enumerate(lines.items()):
         steps, values = np.array(points).T
-        axes.plot(
-            steps,
-            values,
-            "-o" if len(points) < 20 else "-",
-            color=colour(number),
-            label=name,
-            markersize=3,
-        )
+        style = "-o" if len(points) < FEW_POINTS else "-"
+        axes.plot(steps, values, style, color=colour(number), label=method, markersize=3)
     if percent:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set(xlabel=unit, ylabel=label, xlim=(0, None))

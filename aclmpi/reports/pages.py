@@ -6,23 +6,33 @@ from typing import Any
 
 import jinja2
 
-from aclmpi.reports.comparison import comparison
+from aclmpi.reports.comparison import compare_runs
 from aclmpi.reports.single import single
 from aclmpi.storage.files import write_bytes
 from aclmpi.storage.stored import StoredRun
 
 
 def write_report(runs: list[StoredRun], path: Path) -> None:
-    name, page = ("single", single(runs[0])) if len(runs) == 1 else ("comparison", comparison(runs))
-    write_bytes(path, _render(name, page).encode(errors="backslashreplace"))
+    """Write the report of one run, or the comparison of several, as one HTML file."""
+    if len(runs) == 1:
+        html = _render("single.html", single(runs[0]))
+    else:
+        html = _render("comparison.html", vars(compare_runs(runs)))
+    write_bytes(path, html.encode(errors="backslashreplace"))
 
 
-def _embedded(svg: bytes) -> str:
+def _render(template: str, variables: dict[str, Any]) -> str:
+    """Return a template filled in. Names come from data files, so all text is escaped."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("aclmpi.reports", "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters["percent"] = "{:.1%}".format
+    environment.filters["embedded"] = _data_url
+    return environment.get_template(template).render(variables)
+
+
+def _data_url(svg: bytes) -> str:
+    """Return an address that holds the image itself, so that the page needs no other file."""
     return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
-
-
-def _render(name: str, page: dict[str, Any]) -> str:
-    loader = jinja2.PackageLoader("aclmpi.reports", "templates")
-    pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-    pages.filters |= {"percent": "{:.1%}".format, "embedded": _embedded}
-    return pages.get_template(f"{name}.html").render(page)

@@ -1,50 +1,92 @@
 """Who draws on whose data in a run, as a graph and as heat maps."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from aclmpi.methods.registry import method_of
-from aclmpi.reports import figures
+from aclmpi.reports.client_figures import heat_map, partner_graph
+from aclmpi.reports.figures import evenly_spaced
 from aclmpi.storage.stored import StoredRun
 
-MAX_DRAWN = 300
-MAX_NODES = 48
+MAX_CLIENTS_IN_MAPS = 300
+MAX_CLIENTS_IN_GRAPH = 48
 
 
-def partners(run: StoredRun, method: str, groups: np.ndarray) -> dict[str, Any]:
-    """The graph and the heat maps, of at most MAX_DRAWN clients spread evenly over the groups."""
-    stored = run.arrays("plan.npz", "rows").get("", np.arange(len(groups)))
-    rows = _spread(np.argsort(groups[stored], kind="stable"), MAX_DRAWN)
-    drawn = stored[rows]
-    # A method that finds a divergence and weights of its own stores them under its name.
-    names, own = [run.clients[i] for i in drawn], run.arrays("plan.npz", f"{method}/divergence")
-    prefix = f"{method}/" if own else ""
-    page = {
-        "drawn": len(drawn),
-        "of": len(groups),
-        "divergence": None,
-        "name": run.plans[method].get("divergence"),
-    }
-    if page["name"]:
-        matrix = (own or run.arrays("plan.npz", "divergence"))[""][np.ix_(rows, drawn)]
-        page["divergence"] = figures.heat_map(matrix, groups[drawn], names, "Oranges")
-    page["optimal"] = bool(run.plans[method].get("capacity"))
-    if page["optimal"]:
-        weights = run.arrays("plan.npz", f"{prefix}weights")[""][rows]
-    elif method_of(method).groups_from_training:
-        together = (groups[drawn, None] == groups) * run.label_counts.sum(1)
-        weights = together / together.sum(1, keepdims=True)
+@dataclass(frozen=True, kw_only=True)
+class PartnerFigures:
+    """The SVG images of one method's groups, and what their captions need."""
+
+    graph: bytes
+    similarity: bytes  # of U = AAᵀ, where a client's row of A has its weights over all clients
+    divergence: bytes | None  # if the method has one
+    divergence_name: str | None
+    by_optimal_weights: bool  # whether A is α*, rather than what the models trained with
+    clients: int
+    clients_in_maps: int
+    clients_in_graph: int
+
+
+def partners(run: StoredRun, method: str, groups: np.ndarray) -> PartnerFigures:
+    """Draw a method's graph and heat maps, of clients that are spread evenly over its `groups`."""
+    # A plan for many clients stores its matrices' rows for only some of them.
+    client_of_row = run.arrays("plan.npz", "rows").get("", np.arange(len(groups)))
+    rows_by_group = np.argsort(groups[client_of_row], kind="stable")
+    rows = rows_by_group[evenly_spaced(len(rows_by_group), MAX_CLIENTS_IN_MAPS)]
+    clients = client_of_row[rows]
+    names = [run.clients[client] for client in clients]
+
+    divergence_name = run.plans[method].get("divergence")
+    divergence_map = None
+    if divergence_name:
+        divergence = _planned_matrix(run, method, "divergence")[np.ix_(rows, clients)]
+        divergence_map = heat_map(divergence, groups[clients], names, colours="Oranges")
+
+    by_optimal_weights = bool(run.plans[method].get("capacity"))
+    if by_optimal_weights:
+        weights = _planned_matrix(run, method, "weights")[rows]
     else:
-        models = np.array(run.methods[method]["groups"])
-        weights = run.model_weights(method, len(groups))[models[drawn]].toarray()
-    page["similarity"] = figures.heat_map(weights @ weights.T, groups[drawn], names, "Blues")
-    nodes = _spread(np.arange(len(drawn)), MAX_NODES)
-    ring, sizes = drawn[nodes], run.label_counts.sum(1)
-    links = weights[np.ix_(nodes, ring)]
-    page["graph"] = figures.graph(links, groups[ring], [names[i] for i in nodes], sizes[ring])
-    return page | {"nodes": len(nodes)}
+        weights = _training_weights(run, method, groups, clients)
+    similarity_map = heat_map(weights @ weights.T, groups[clients], names, colours="Blues")
+
+    nodes = evenly_spaced(len(clients), MAX_CLIENTS_IN_GRAPH)
+    node_clients = clients[nodes]
+    graph = partner_graph(
+        weights[np.ix_(nodes, node_clients)],
+        groups[node_clients],
+        names=[names[node] for node in nodes],
+        sizes=run.label_counts.sum(axis=1)[node_clients],
+    )
+    return PartnerFigures(
+        graph=graph,
+        similarity=similarity_map,
+        divergence=divergence_map,
+        divergence_name=divergence_name,
+        by_optimal_weights=by_optimal_weights,
+        clients=len(groups),
+        clients_in_maps=len(clients),
+        clients_in_graph=len(nodes),
+    )
 
 
-def _spread(items: np.ndarray, most: int) -> np.ndarray:
-    return items[np.linspace(0, len(items) - 1, min(len(items), most)).round().astype(int)]
+def _planned_matrix(run: StoredRun, method: str, name: str) -> np.ndarray:
+    """Return the "divergence" or the "weights" of a plan, as (stored rows, all clients).
+
+    A method that finds a divergence and weights of its own stores both under its name.
+    """
+    has_its_own = bool(run.arrays("plan.npz", f"{method}/divergence"))
+    key = f"{method}/{name}" if has_its_own else name
+    return run.arrays("plan.npz", key)[""]
+
+
+def _training_weights(
+    run: StoredRun, method: str, groups: np.ndarray, clients: np.ndarray
+) -> np.ndarray:
+    """Return, for each of these `clients`, the weight of every client's data in its model."""
+    if method_of(method).groups_from_training:
+        # The plan could not know the groups, whose members count by their examples.
+        same_group = groups[clients, None] == groups
+        examples = np.where(same_group, run.label_counts.sum(axis=1), 0)
+        return examples / examples.sum(axis=1, keepdims=True)
+    model_of_client = np.array(run.methods[method]["groups"])
+    return run.model_weights(method, len(groups))[model_of_client[clients]].toarray()

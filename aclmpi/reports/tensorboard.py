@@ -8,41 +8,56 @@ from typing import Any
 
 from aclmpi.storage.files import write_bytes, writing
 
+# A curve's (step, value) pairs, in order of step.
 Points = Iterable[tuple[int, float]]
 
 
 class Log:
-    """One file with a fixed name, which a resumed run begins again, so nothing is there twice."""
+    """One method's event file.
+
+    Its name is fixed, and a resumed run begins it again, so no point is there twice.
+    """
 
     def __init__(self, folder: Path) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-
-        self.path, self._event = folder / "events.out.tfevents.aclmpi", Event
-        self._reached: dict[str, int] = {}
-        write_bytes(
-            self.path, _records([Event(wall_time=time.time(), file_version="brain.Event:2")])
-        )
+        self.path = folder / "events.out.tfevents.aclmpi"
+        self._last_steps: dict[str, int] = {}  # by tag
+        write_bytes(self.path, _serialise([_event(file_version="brain.Event:2")]))
 
     def extend(self, curves: Mapping[str, Points]) -> None:
-        """With the points that lie beyond those in the file."""
+        """Append those points of the curves that lie beyond the ones in the file."""
         events = []
         for name, points in curves.items():
-            tag = (
-                f"train/{name}" if name.startswith("loss") else f"test/{name.removeprefix('test_')}"
-            )
+            tag = _tag(name)
             for step, value in points:
-                if step > self._reached.get(tag, -1):
-                    self._reached[tag] = step
-                    events.append(self._event(wall_time=time.time(), step=step))
-                    events[-1].summary.value.add(tag=tag, simple_value=value)
+                if step > self._last_steps.get(tag, -1):
+                    self._last_steps[tag] = step
+                    event = _event(step=step)
+                    event.summary.value.add(tag=tag, simple_value=value)
+                    events.append(event)
         with writing(self.path), self.path.open("ab") as file:
-            file.write(_records(events))
+            file.write(_serialise(events))
 
 
-def _records(events: list[Any]) -> bytes:
+def _tag(curve: str) -> str:
+    """Return TensorBoard's name for a curve of results.json, such as "test/accuracy"."""
+    if curve.startswith("loss"):
+        return f"train/{curve}"
+    return f"test/{curve.removeprefix('test_')}"
+
+
+def _event(**fields: Any) -> Any:
+    """Return a TensorBoard event with these fields, stamped with the present time."""
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    return Event(wall_time=time.time(), **fields)
+
+
+def _serialise(events: list[Any]) -> bytes:
+    """Return events in the record format of an event file."""
     from tensorboard.summary.writer.record_writer import RecordWriter
 
-    file = io.BytesIO()
+    buffer = io.BytesIO()
+    writer = RecordWriter(buffer)
     for event in events:
-        RecordWriter(file).write(event.SerializeToString())
-    return file.getvalue()
+        writer.write(event.SerializeToString())
+    return buffer.getvalue()

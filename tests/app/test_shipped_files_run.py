@@ -82,9 +82,10 @@ def test_each_model_that_a_study_brings_in_runs(path, tmp_path):
     """Its other overrides only choose among the methods, rates and lengths of a config."""
     seen = {(c.data.source, c.model.name) for c in map(load_config, CONFIGS)}
     for short in (False, True):
-        for experiment in load_study(path, short, []).experiments:
+        for experiment in load_study(path, short=short).experiments:
             assert {"local", "auto"} <= {m for arm in experiment.arms for m in arm.rows}
-            for folder, config, rows in experiment.arms:
+            for arm in experiment.arms:
+                folder, config, rows = arm.folder, arm.config, arm.rows
                 kind = (config.data.source, *(m.name for m in config.models or [config.model]))
                 if kind not in seen:
                     seen.add(kind)

@@ -73,7 +73,7 @@ for config in map(Path, sys.argv[1:]):
         world.rest()
         turns = itertools.count()
         sent.clear()
-        run_here(config, Path("run"), False, world, Console(False), False)
+        run_here(config, Path("run"), world=world, console=Console.silent())
         Path(f"{config.stem}-{variant}.{world.rank}").write_bytes(pickle.dumps(sent))
         if world.is_root:
             Path("run").rename(f"{config.stem}-{variant}-run")

@@ -1,4 +1,4 @@
-"""What Python passes in place of a file or a name: DataFrames, functions and classes."""
+"""What Python may pass in place of a file or a name: DataFrames, functions and classes."""
 
 import os
 import sys
@@ -6,67 +6,109 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aclmpi.errors import InputError
 from aclmpi.plugins import name_of
 
-FRAME = "DataFrame"
+if TYPE_CHECKING:
+    import pandas
+    import pyarrow
+
+# What stands for a DataFrame in a stored config and in messages.
+FRAME_NAME = "DataFrame"
+
+# No valid config is nested deeper. The limit ends the walk through one that contains itself.
+MAX_DEPTH = 6
 
 
 def is_frame(value: object) -> bool:
+    """Return whether `value` is a pandas DataFrame, without importing pandas."""
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(value, pandas.DataFrame)
 
 
-def plain(value: Any, objects: dict[str, Any], depth: int = 0) -> Any:
-    """A config with names for its objects. These go into `objects`, a DataFrame as FRAME."""
-    if depth > 6:
-        return value
-    if isinstance(value, Mapping):
-        return {key: plain(item, objects, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item, objects, depth + 1) for item in value]
-    if is_frame(value):
-        objects[FRAME] = value
-        return FRAME
-    if not (callable(value) or hasattr(value, "summary")):
-        return value
-    name = name_of(value).replace("<locals>.", "").replace("<lambda>", "lambda")
-    while objects.setdefault(name, value) is not value:
+def extract_objects(config: Any, objects: dict[str, Any], *, depth: int = 0) -> Any:
+    """Return a copy of `config` with a name in place of each object, and add those to `objects`.
+
+    A DataFrame is named FRAME_NAME, and code is named `module:name`, as a config file names it.
+    """
+    if depth > MAX_DEPTH:
+        return config
+    if isinstance(config, Mapping):
+        return {
+            key: extract_objects(value, objects, depth=depth + 1) for key, value in config.items()
+        }
+    if isinstance(config, list | tuple):
+        return [extract_objects(value, objects, depth=depth + 1) for value in config]
+    if is_frame(config):
+        objects[FRAME_NAME] = config
+        return FRAME_NAME
+    if _is_code(config):
+        return _register_code(config, objects)
+    return config
+
+
+def _is_code(value: object) -> bool:
+    """Return whether `value` is a function, a class, or an instance of a user's divergence."""
+    return callable(value) or hasattr(value, "summary")
+
+
+def _register_code(code: object, objects: dict[str, Any]) -> str:
+    """Add `code` to `objects` under a name that no other object has, and return that name."""
+    name = name_of(code).replace("<locals>.", "").replace("<lambda>", "lambda")
+    while name in objects and objects[name] is not code:
         name += "_"
+    objects[name] = code
     return name
 
 
 @contextmanager
 def as_file(data: Any) -> Iterator[Path]:
-    """A DataFrame is read as the Parquet file that it would be, which lasts for the block."""
+    """Yield the path of `data`. A DataFrame becomes a Parquet file that lasts for the block."""
     if isinstance(data, str | os.PathLike):
         yield Path(data)
         return
     if not is_frame(data):
         raise InputError(f"The data is a {type(data).__name__}. Give a path, or a DataFrame.")
+
     with tempfile.TemporaryDirectory(prefix="aclmpi-") as scratch:
-        write_frame(data, path := Path(scratch, FRAME))
+        path = Path(scratch, FRAME_NAME)
+        _write_parquet(data, path)
         try:
             yield path
         except InputError as error:
-            message = str(error).replace(f"{path}, line", f"The {FRAME}, row")
-            error.args = (message.replace(str(path), f"The {FRAME}"),)
+            error.args = (_in_terms_of_frame(str(error), path),)
             raise
 
 
-def write_frame(frame: Any, path: Path) -> None:
-    """An index counts as a column if it has a name, and no column has that."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+def _in_terms_of_frame(message: str, path: Path) -> str:
+    """Return `message` with the DataFrame named in place of its file, which the user never saw."""
+    message = message.replace(f"{path}, line", f"The {FRAME_NAME}, row")
+    return message.replace(str(path), f"The {FRAME_NAME}")
 
-    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    frame = frame.reset_index(named) if named else frame
-    columns = []
-    for _, column in frame.items():
-        try:
-            columns.append(pa.array(column, from_pandas=True))
-        except (pa.ArrowException, OverflowError, TypeError):  # numbers and words in one column
-            columns.append(pa.array(column.astype(str).where(column.notna()), from_pandas=True))
-    pq.write_table(pa.table(columns, [str(name) for name in frame.columns]), path)
+
+def _write_parquet(frame: "pandas.DataFrame", path: Path) -> None:
+    """Write a DataFrame. An index counts as a column if it has a name that no column has."""
+    import pyarrow
+    import pyarrow.parquet
+
+    index_columns = [
+        name for name in frame.index.names if name is not None and name not in frame.columns
+    ]
+    if index_columns:
+        frame = frame.reset_index(index_columns)
+    columns = [_arrow_array(column) for _, column in frame.items()]
+    names = [str(name) for name in frame.columns]
+    pyarrow.parquet.write_table(pyarrow.table(columns, names), path)
+
+
+def _arrow_array(column: "pandas.Series") -> "pyarrow.Array":
+    """Return a column in its own type, or as text if it mixes numbers and words."""
+    import pyarrow
+
+    try:
+        return pyarrow.array(column, from_pandas=True)
+    except (pyarrow.ArrowException, OverflowError, TypeError):
+        as_text = column.astype(str).where(column.notna())
+        return pyarrow.array(as_text, from_pandas=True)

@@ -1,133 +1,199 @@
-"""`aclmpi run`: load, plan, train, score, store. Every rank calls these functions."""
+"""`aclmpi run`: load the data, plan, train, score and store."""
 
 import time
 from contextlib import ExitStack
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from aclmpi.app.console import Console
-from aclmpi.app.running import summary
 from aclmpi.app.running.outcomes import Outcomes, gathered_tests, store_test_rows
+from aclmpi.app.running.plans import load_or_make_plans
 from aclmpi.app.running.preparation import Request, Setup, prepare_run
 from aclmpi.app.running.reloading import check_served, keep_constants
+from aclmpi.app.running.summary import Results, remove_working_files, write_results
 from aclmpi.config import Config
 from aclmpi.distributed.signals import StopRequests
 from aclmpi.distributed.world import World
 from aclmpi.engine.jobs import Job
 from aclmpi.engine.recording.progress import PHASES, Progress
 from aclmpi.engine.recording.recorder import Recorder
+from aclmpi.engine.scheduling.workload import Workload
 from aclmpi.engine.training import train
-from aclmpi.methods.jobs import make_plans
-from aclmpi.methods.partial.blending import blended
-from aclmpi.methods.partial.members import members_name
-from aclmpi.planning.plan import Plan, load_plans, save_plans
+from aclmpi.methods.partial.pooling import PartialPooling, split_plans
+from aclmpi.planning.plan import Plan
+from aclmpi.reports.wording import count_of
 from aclmpi.storage.folder import RunFolder, claim_folder, with_stored_settings
-
-Results = dict[str, Any]
 
 
 def run(
     config: Config,
     out: Path,
+    *,
     resume: bool,
     world: World,
     console: Console,
     stop: StopRequests,
     request: Request | None = None,
 ) -> Results:
-    """All but the report."""
+    """Carry out a config in the folder `out`, and return its results.json.
+
+    It writes all of the folder but the report. A run that is already finished is only checked
+    against its config and data. Every rank must call it.
+    """
     began = time.perf_counter()
     with ExitStack() as stack:
-        folder = stack.enter_context(claim_folder(out, resume, world))
-        config = world.on_root(partial(with_stored_settings, config, folder))
+        folder = stack.enter_context(claim_folder(out, resume=resume, world=world))
+        config = world.on_root(lambda: with_stored_settings(config, folder))
         request = (request or Request())._replace(folder=folder)
         setup = stack.enter_context(prepare_run(config, world, console, request))
-        loaded, federation = time.perf_counter(), setup.data.federation
-        world.on_root(partial(folder.check_same, "run", setup.config, setup.record()))
-        if world.on_root(partial(folder.has, "results.json")):
+        loaded = time.perf_counter()
+
+        record = setup.record()
+        world.on_root(lambda: folder.check_same("run", setup.config, record))
+        if world.on_root(lambda: folder.has("results.json")):
             console.say(f"{out} is already finished.")
-            world.on_root(partial(summary.tidy, folder))
-            return world.on_root(partial(folder.read, "results.json"))
-        plans = stored_plans("run", setup, folder, console)
+            world.on_root(lambda: remove_working_files(folder))
+            return world.on_root(lambda: folder.read("results.json"))
+
+        plans = load_or_make_plans(setup, folder, console, command="run")
         seconds = {"load": loaded - began, "plan": time.perf_counter() - loaded}
 
         keep_constants(setup, folder)
-        workload, recorder = setup.workload(plans), None
-        jobs, tests = list(workload.jobs.values()), gathered_tests(federation, world)
-        with console.progress({job.name: _label(job) for job in jobs}) as advance:
-            outcomes = Outcomes(setup, folder, console, advance, tests)
-            with world.agreement():
-                if world.is_root:
-                    task = setup.data.task
-                    recorder = Recorder(jobs, folder, tests.sizes, task, outcomes, began, resume)
-            schedule, usage = train(workload, setup.data, setup.everyone, folder, recorder, stop)
-        for name, plan in plans.items():
-            if plan.bins is not None:
-                _blend(name, plan, workload.jobs[members_name(name)], outcomes, recorder)
-        store_test_rows(federation, folder, world)
+        training = _train(setup, plans, folder, console, stop=stop, began=began, resume=resume)
+        _, poolings = split_plans(plans)
+        for pooling in poolings:
+            _blend(pooling, setup, training, folder)
 
-        def finish() -> Results:
-            assert recorder
-            methods, lead = outcomes.store(list(plans))
-            so_far = {"task": setup.data.task.name, "clients": federation.names, "methods": methods}
-            for note in check_served(setup, folder, so_far, outcomes.scored):
-                federation.notes.append(note)
-                console.say(note)
-            teams = dict.fromkeys(workload.jobs, 1)
-            for assignment in schedule.assignments:
-                teams[assignment.job] = max(teams[assignment.job], len(assignment.ranks))
-            return summary.finish(
-                setup,
-                folder,
-                methods,
-                {"total": recorder.progress.seconds} | seconds | _seconds(recorder.progress),
-                {"metric": lead, "schedule": {"teams": teams, "ranks": list(map(asdict, usage))}},
-            )
-
-        return world.on_root(finish)
+        store_test_rows(setup.data.federation, folder, world)
+        return world.on_root(
+            lambda: _finish(setup, training, folder, console, names=list(plans), seconds=seconds)
+        )
 
 
-def _blend(name: str, plan: Plan, job: Job, outcomes: Outcomes, recorder: Recorder | None) -> None:
-    """Collective. The `job` of the members becomes a part of the method's outcome."""
-    setup = outcomes.setup
-    outcome, chosen = blended(
-        name, plan, setup.statistics(outcomes.say), setup.data, outcomes.folder
+@dataclass(frozen=True, kw_only=True)
+class _Training:
+    """What is known once all jobs have been trained."""
+
+    workload: Workload
+    outcomes: Outcomes  # filled in on rank 0 only
+    recorder: Recorder | None  # which only rank 0 has
+    schedule_entry: dict[str, Any]  # for results.json
+
+
+def _train(
+    setup: Setup,
+    plans: dict[str, Plan],
+    folder: RunFolder,
+    console: Console,
+    *,
+    stop: StopRequests,
+    began: float,
+    resume: bool,
+) -> _Training:
+    """Train and score the jobs of these plans, while rank 0 stores them and shows the progress.
+
+    `began` is the clock at the start of this attempt. Every rank must call it.
+    """
+    world = setup.everyone.world
+    workload = setup.workload(plans)
+    jobs = list(workload.jobs.values())
+    tests = gathered_tests(setup.data.federation, world)
+
+    with console.progress({job.name: _progress_label(job) for job in jobs}) as advance:
+        outcomes = Outcomes(setup, folder, console, advance, tests)
+        recorder = None
+        with world.agreement():
+            if world.is_root:
+                recorder = Recorder(
+                    jobs,
+                    folder,
+                    test_sizes=tests.sizes,
+                    task=setup.data.task,
+                    observer=outcomes,
+                    began=began,
+                    resume=resume,
+                )
+        trained = train(workload, setup.data, setup.everyone, folder, recorder, stop)
+
+    largest_teams = dict.fromkeys(workload.jobs, 1)
+    for assignment in trained.schedule.assignments:
+        largest_teams[assignment.job] = max(largest_teams[assignment.job], len(assignment.ranks))
+    schedule_entry = {"teams": largest_teams, "ranks": [asdict(usage) for usage in trained.usage]}
+    return _Training(
+        workload=workload, outcomes=outcomes, recorder=recorder, schedule_entry=schedule_entry
     )
 
-    def add() -> None:
-        assert recorder and outcome
-        members = recorder.progress.outcomes.pop(job.name)
-        seconds = {phase: outcome.seconds[phase] + members.seconds[phase] for phase in PHASES}
-        recorder.progress.outcomes[name] = replace(outcome, losses=members.losses, seconds=seconds)
-        recorder.read_clocks()
-        outcomes.add(name, job, recorder.progress.outcomes[name], {"blend": chosen})
 
-    setup.everyone.world.on_root(add)
+def _progress_label(job: Job) -> str:
+    count, unit = (job.steps, "round") if job.rounds else (job.weights.shape[0], "model")
+    return f"{job.name} ({count_of(count, unit)})"
+
+
+def _blend(pooling: PartialPooling, setup: Setup, training: _Training, folder: RunFolder) -> None:
+    """Blend a method's trained members, and add its results. Every rank must call it."""
+    world, recorder = setup.everyone.world, training.recorder
+    outcomes = recorder.progress.outcomes if recorder else {}
+    chosen = pooling.blend(
+        seed=setup.config.seed, data=setup.data, world=world, folder=folder, outcomes=outcomes
+    )
+    with world.agreement():
+        if recorder:
+            recorder.read_clocks()
+            job = training.workload.jobs[pooling.curve_job]
+            training.outcomes.add(pooling.method, job, outcomes[pooling.method], {"blend": chosen})
+
+
+def _finish(
+    setup: Setup,
+    training: _Training,
+    folder: RunFolder,
+    console: Console,
+    *,
+    names: list[str],
+    seconds: dict[str, float],
+) -> Results:
+    """Store the scores of the methods with these `names`, check their models, and end the run.
+
+    `seconds` has the phases before training. Only rank 0 calls it.
+    """
+    assert training.recorder
+    federation = setup.data.federation
+    methods, lead_metric = training.outcomes.store(names)
+
+    so_far = {"task": setup.data.task.name, "clients": federation.names, "methods": methods}
+    for note in check_served(setup, folder, so_far, training.outcomes.scored):
+        federation.notes.append(note)
+        console.say(note)
+
+    progress = training.recorder.progress
+    return write_results(
+        setup,
+        folder,
+        methods=methods,
+        seconds={"total": progress.seconds, **seconds, **_seconds_by_phase(progress)},
+        extra={"metric": lead_metric, "schedule": training.schedule_entry},
+    )
+
+
+def _seconds_by_phase(progress: Progress) -> dict[str, float]:
+    """Return the time of each phase since planning, over all methods.
+
+    What no method accounts for was spent in scheduling and waiting. It counts as communication,
+    and so also as training, of which communication is a part.
+    """
+    seconds = {
+        phase: sum(outcome.seconds[phase] for outcome in progress.outcomes.values())
+        for phase in PHASES
+    }
+    unaccounted = progress.training - seconds["train"] - seconds["evaluate"] - seconds["store"]
+    if unaccounted > 0:
+        seconds["train"] += unaccounted
+        seconds["communication"] += unaccounted
+    return seconds
 
 
 def stored_plans(
     command: str, setup: Setup, folder: RunFolder, console: Console
 ) -> dict[str, Plan]:
-    """The plans of a resumed run, or else new ones, which the folder's first files then hold."""
-    world = setup.everyone.world
-    if world.on_root(partial(folder.has, "plan.json")):
-        return world.on_root(partial(load_plans, folder))
-    statistics = setup.statistics(console.say)
-    plans = make_plans(statistics)
-    world.on_root(partial(folder.begin, command, setup.config, setup.record()))
-    world.on_root(partial(save_plans, folder, plans, statistics.arrays))
-    return plans
-
-
-def _label(job: Job) -> str:
-    count, unit = (job.steps, "round") if job.rounds else (job.weights.shape[0], "model")
-    return f"{job.name} ({count} {unit}{'s' * (count > 1)})"
-
-
-def _seconds(progress: Progress) -> dict[str, float]:
-    """Whatever is not scoring or storing counts as training, the time that ranks waited too."""
-    spent = {p: sum(outcome.seconds[p] for outcome in progress.outcomes.values()) for p in PHASES}
-    rest = max(progress.training - spent["train"] - spent["evaluate"] - spent["store"], 0)
-    return spent | {phase: spent[phase] + rest for phase in ("train", "communication")}
+    return load_or_make_plans(setup, folder, console, command=command)

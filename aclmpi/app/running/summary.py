@@ -1,6 +1,5 @@
-"""results.json, and its parts."""
+"""The end of a run or a plan: its results.json, and the clearing up that follows it."""
 
-import contextlib
 import platform
 import re
 import shutil
@@ -15,14 +14,102 @@ from aclmpi.app.running.preparation import Setup
 from aclmpi.distributed.reducer import Reducer
 from aclmpi.engine.jobs import Job
 from aclmpi.engine.recording.progress import Outcome
-from aclmpi.methods.partial.members import members_name
+from aclmpi.methods.partial.pooling import remove_member_models
 from aclmpi.storage.folder import RunFolder
 from aclmpi.storage.stored import StoredRun
 from aclmpi.version import VERSION
 
+# The contents of results.json, which docs/run-folder.md describes.
+Results = dict[str, Any]
 
-def grouping(groups: np.ndarray) -> dict[str, Any]:
+RECORDED_PACKAGES = ("torch", "numpy", "scipy", "mpi4py", "cvxpy")
+
+
+def grouping_entry(groups: np.ndarray) -> dict[str, Any]:
+    """Return the part of a method's results that says which model each client has."""
     return {"groups": groups.tolist(), "models": int(groups.max()) + 1}
+
+
+def write_results(
+    setup: Setup,
+    folder: RunFolder,
+    *,
+    methods: dict[str, Any],
+    seconds: dict[str, float],
+    extra: dict[str, Any],
+) -> Results:
+    """Write results.json, which marks the folder as finished, and return it as it was stored.
+
+    `extra` has the keys that only one command writes. Only rank 0 calls it.
+    """
+    federation, vault = setup.data.federation, setup.data.vault
+    results = {
+        "task": setup.data.task.name,
+        "clients": federation.names,
+        "methods": methods,
+        "seconds": seconds,
+        **extra,
+    }
+    if vault:
+        results["privacy"] = vault.ledger.summary(len(federation.names))
+    results["environment"] = _environment(setup.everyone.reducer, bf16=setup.architectures.bf16)
+    results["notes"] = federation.notes
+
+    folder.write("results.json", results)
+    remove_working_files(folder)
+    return folder.read("results.json")
+
+
+def remove_working_files(folder: RunFolder) -> None:
+    """Delete what only an unfinished run needs. A resume repeats this, in case it was cut short."""
+    (folder.path / "results.partial.json").unlink(missing_ok=True)
+    shutil.rmtree(folder.path / "checkpoints", ignore_errors=True)
+    for method in StoredRun(folder.path).methods:
+        remove_member_models(folder, method)
+
+
+def ensure_report(folder: Path) -> None:
+    """Write a finished run's report.html, unless it has one."""
+    from aclmpi.reports.pages import write_report
+
+    report = folder / "report.html"
+    if not report.exists():
+        write_report([StoredRun(folder)], report)
+
+
+def _environment(reducer: Reducer, *, bf16: bool) -> dict[str, Any]:
+    """Return the hardware and the software that the run used."""
+    world, device = reducer.world, reducer.device
+    library, release = world.mpi.get_vendor()
+    versions = {
+        "aclmpi": VERSION,
+        "python": platform.python_version(),
+        "mpi": f"{library} {'.'.join(map(str, release))}",
+    }
+    for package in RECORDED_PACKAGES:
+        versions[package] = version(package)
+    return {
+        "ranks": world.size,
+        "threads": torch.get_num_threads(),
+        "processor": _processor_name(),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "precision": "bf16" if bf16 else "fp32",
+        "reduction": reducer.route,
+        "versions": versions,
+    }
+
+
+def _processor_name() -> str:
+    """Return the processor's model where Linux tells it, or else its architecture."""
+    try:
+        description = Path("/proc/cpuinfo").read_text()
+    except OSError:
+        return platform.machine()
+    line = re.search(r"^model name\s*: (?P<model>.+)", description, re.MULTILINE)
+    return line["model"].strip() if line else platform.machine()
+
+
+grouping = grouping_entry
 
 
 def curves(job: Job, outcome: Outcome, name: str) -> dict[str, list[tuple[int, float]]]:
@@ -34,13 +121,6 @@ def curves(job: Job, outcome: Outcome, name: str) -> dict[str, list[tuple[int, f
         "loss": list(zip(ends[1:].tolist(), means.tolist(), strict=True)),
         name: list(zip(job.marks, outcome.scores.round(5).tolist(), strict=True)),
     }
-
-
-def processor() -> str:
-    with contextlib.suppress(OSError):
-        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
-            return found[1].strip()
-    return platform.machine()
 
 
 def duration(seconds: float) -> str:
@@ -57,49 +137,4 @@ def finish(
     seconds: dict[str, float],
     more: dict[str, Any],
 ) -> dict[str, Any]:
-    """On rank 0: write results.json, and what follows it."""
-    federation = setup.data.federation
-    results = {"task": setup.data.task.name, "clients": federation.names, "methods": methods}
-    results |= {"seconds": seconds, **more}
-    if vault := setup.data.vault:
-        results["privacy"] = vault.ledger.summary(len(federation.names))
-    where = environment(setup.everyone.reducer, setup.architectures.bf16)
-    folder.write("results.json", results | {"environment": where, "notes": federation.notes})
-    tidy(folder)
-    return folder.read("results.json")
-
-
-def tidy(folder: RunFolder) -> None:
-    """A resumed run repeats this, in case it was cut short."""
-    (folder.path / "results.partial.json").unlink(missing_ok=True)
-    shutil.rmtree(folder.path / "checkpoints", ignore_errors=True)
-    run = StoredRun(folder.path)
-    for method in run.methods:
-        shutil.rmtree(folder.model_path(members_name(method), 0).parent, ignore_errors=True)
-
-
-def ensure_report(folder: Path) -> None:
-    from aclmpi.reports.pages import write_report
-
-    if not (folder / "report.html").exists():
-        write_report([StoredRun(folder)], folder / "report.html")
-
-
-def environment(reducer: Reducer, bf16: bool) -> dict[str, Any]:
-    world, device = reducer.world, reducer.device
-    packages = {name: version(name) for name in ("torch", "numpy", "scipy", "mpi4py", "cvxpy")}
-    library, release = world.mpi.get_vendor()
-    return {
-        "ranks": world.size,
-        "threads": torch.get_num_threads(),
-        "processor": processor(),
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-        "precision": "bf16" if bf16 else "fp32",
-        "reduction": reducer.route,
-        "versions": {
-            "aclmpi": VERSION,
-            "python": platform.python_version(),
-            "mpi": f"{library} {'.'.join(map(str, release))}",
-            **packages,
-        },
-    }
+    return write_results(setup, folder, methods=methods, seconds=seconds, extra=more)

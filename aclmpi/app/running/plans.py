@@ -1,0 +1,27 @@
+"""The planning step that `aclmpi run` and `aclmpi plan` share."""
+
+from aclmpi.app.console import Console
+from aclmpi.app.running.preparation import Setup
+from aclmpi.methods.jobs import make_plans
+from aclmpi.planning.plan import Plan, load_plans, save_plans
+from aclmpi.storage.folder import RunFolder
+
+
+def load_or_make_plans(
+    setup: Setup, folder: RunFolder, console: Console, *, command: str
+) -> dict[str, Plan]:
+    """Return each method's plan: a resumed run's own, or else new ones, which it stores.
+
+    With new plans the folder gets its first files, which record the `command` and the config.
+    Every rank must call it.
+    """
+    world = setup.everyone.world
+    if world.on_root(lambda: folder.has("plan.json")):
+        return world.on_root(lambda: load_plans(folder))
+
+    statistics = setup.statistics(console.say)
+    plans = make_plans(statistics)
+    record = setup.record()
+    world.on_root(lambda: folder.begin(command, setup.config, record))
+    world.on_root(lambda: save_plans(folder, plans, statistics.arrays))
+    return plans

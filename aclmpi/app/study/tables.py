@@ -1,0 +1,94 @@
+"""The tables of one experiment: each row's scores, and the verdict on each claim."""
+
+import statistics
+
+import numpy as np
+
+from aclmpi.app.study.definition import Claim, ExperimentEntry
+from aclmpi.app.study.findings import Row, judge, paired_seeds
+from aclmpi.reports.table import Table
+
+
+def experiment_tables(entry: ExperimentEntry, rows: dict[str, Row]) -> list[Table]:
+    """Return the table of scores, and that of the claims if the experiment makes any."""
+    tables = [_scores_table(rows, entry.published)]
+    if entry.claims:
+        tables.append(_claims_table(rows, entry.claims))
+    return tables
+
+
+def _scores_table(rows: dict[str, Row], published: dict[str, str]) -> Table:
+    headings = dict.fromkeys(row.metric.heading for row in rows.values() if row.runs)
+    score_header = " or ".join(headings) or "Accuracy"
+
+    records = []
+    for name, row in rows.items():
+        beat_local = ""
+        if "local" in rows and name != "local":
+            beat_local = _share_beating(row, rows["local"])
+        records.append(
+            {
+                "Method": name,
+                "Models": _model_counts(row),
+                "Budget": _budget(row),
+                score_header: row.metric.spread(row.means()) if row.runs else "did not run",
+                "Published": published.get(name, ""),
+                "Beat local": beat_local,
+                "Seeds": str(len(row.runs)),
+            }
+        )
+    return Table.from_records(records).without_empty_columns()
+
+
+def _model_counts(row: Row) -> str:
+    """Return how many models the method made, as a range if the seeds differ."""
+    counts = row.values("models")
+    if not counts:
+        return ""
+    fewest, most = min(counts), max(counts)
+    return str(most) if fewest == most else f"{fewest}–{most}"
+
+
+def _budget(row: Row) -> str:
+    """Return how long the method trained, which is the same at every seed."""
+    if not row.runs:
+        return ""
+    run = next(iter(row.runs.values()))
+    train, fed = run.config.train, run.config.fed
+    if "rounds" in run.methods[row.method]:
+        return f"{fed.rounds:,} rounds, {100 * fed.share:g}%, {fed.epochs} ep."
+    steps = train.finetune_steps if run.plans[row.method]["brief"] else train.steps
+    return f"{steps:,} steps of {train.batch}"
+
+
+def _share_beating(row: Row, local: Row) -> str:
+    """Return the share of the scored clients, over all seeds, that do better than alone."""
+    better: list[bool] = []
+    for seed in paired_seeds(row, local):
+        together, alone = row.merits(seed), local.merits(seed)
+        scored = np.isfinite(together)
+        better += (together[scored] > alone[scored]).tolist()
+    return f"{statistics.mean(better):.0%}" if better else ""
+
+
+def _claims_table(rows: dict[str, Row], claims: list[Claim]) -> Table:
+    in_points = all(row.metric.percent for row in rows.values() if row.runs)
+    headers = ["Claim", "Lead, points" if in_points else "Lead", "Verdict"]
+    return Table(headers, [_claim_cells(claim, rows) for claim in claims])
+
+
+def _claim_cells(claim: Claim, rows: dict[str, Row]) -> list[str]:
+    """Return a claim in words, the lead that the runs show, and whether that bears it out."""
+    relation = f"is at most {claim.within:g} behind" if claim.within else "beats"
+    statement = f"{claim.method} {relation} {claim.against}"
+    verdict = judge(claim, rows)
+    if verdict is None:
+        return [statement, "", "not tested"]
+
+    ours, theirs = rows[claim.method], rows[claim.against]
+    digits = 1 if ours.metric.percent else ours.metric.digits
+    lead = f"{verdict.lead:+.{digits}f} ± {verdict.margin:.{digits}f}"
+    conclusion = verdict.word
+    if len(paired_seeds(ours, theirs)) == 1:
+        conclusion += ", at one seed"
+    return [statement, lead, conclusion]
