@@ -1,4 +1,4 @@
-"""The methods that need no divergence."""
+"""The methods that need no divergence: what the others are compared with."""
 
 from dataclasses import replace
 
@@ -11,24 +11,24 @@ from aclmpi.planning.statistics.clients import ClientStatistics
 
 
 def local(statistics: ClientStatistics) -> Plan:
-    """Each client alone."""
+    """Plan a model for each client, trained on its own examples alone."""
     groups = np.arange(len(statistics.sizes))
     return Plan(groups, by_size(groups, statistics.sizes))
 
 
 def centralized(statistics: ClientStatistics) -> Plan:
-    """One model on all examples."""
+    """Plan one model, trained on all examples alike."""
     groups = np.zeros(len(statistics.sizes), np.int64)
     return Plan(groups, by_size(groups, statistics.sizes))
 
 
 def finetuned(statistics: ClientStatistics) -> Plan:
-    """The centralized model, tuned by each client alone."""
+    """Plan a copy of the centralized model for each client, which tunes it briefly."""
     return replace(local(statistics), warm=True, brief=True)
 
 
 def true_groups(statistics: ClientStatistics) -> Plan:
-    """The groups that the split or the shift planted: what a perfect planner would find."""
+    """Plan a model for each group that the split or shift planted, as a perfect planner would."""
     groups = statistics.federation.true_groups
     if groups is None:
         raise InputError(

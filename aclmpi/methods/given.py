@@ -1,5 +1,7 @@
 """`given`: a model for each of the groups that `plan.given` lists."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from aclmpi.data.names import value_key
@@ -8,27 +10,43 @@ from aclmpi.methods.method import Method
 from aclmpi.planning.plan import Plan, by_size
 from aclmpi.planning.statistics.clients import ClientStatistics
 
+NO_GROUP = -1
+
 
 def given(statistics: ClientStatistics) -> Plan:
-    names, listed = statistics.federation.names, statistics.config.plan.given
+    """Plan a model for each of the user's groups, trained on its members' examples."""
+    listed = statistics.config.plan.given
     if not listed:
         raise InputError(
             "The method given needs its groups. Set plan.given, such as {north: [Oslo, Bergen], "
             "south: [Rome]}."
         )
-    places = {value_key(name): i for i, name in enumerate(names)}
-    places |= {name: i for i, name in enumerate(names)}
-    groups = np.full(len(names), -1)
-    for number, members in enumerate(listed.values()):
-        for name in members:
-            if (client := places.get(name, places.get(value_key(name)))) is None:
-                raise InputError(f"plan.given: there is no client '{name}'. {suggest(name, names)}")
-            if groups[client] >= 0:
-                raise InputError(f"plan.given: client '{name}' is listed twice. Give it one group.")
-            groups[client] = number
-    if left := [names[i] for i in np.flatnonzero(groups < 0)]:
-        raise InputError(f"plan.given has no group for {listing(left)}. List every client once.")
+    groups = _group_numbers(listed.values(), statistics.federation.names)
     return Plan(groups, by_size(groups, statistics.sizes), details={"names": list(listed)})
+
+
+def _group_numbers(listed: Iterable[Iterable[str]], names: list[str]) -> np.ndarray:
+    """Return each client's group, or raise unless every client is listed exactly once."""
+    # A name may be spelt loosely, but an exact spelling wins.
+    client_of = {value_key(name): client for client, name in enumerate(names)}
+    client_of.update({name: client for client, name in enumerate(names)})
+
+    groups = np.full(len(names), NO_GROUP)
+    for group, members in enumerate(listed):
+        for name in members:
+            client = client_of.get(name, client_of.get(value_key(name)))
+            if client is None:
+                raise InputError(f"plan.given: there is no client '{name}'. {suggest(name, names)}")
+            if groups[client] != NO_GROUP:
+                raise InputError(f"plan.given: client '{name}' is listed twice. Give it one group.")
+            groups[client] = group
+
+    left_out = [names[client] for client in np.flatnonzero(groups == NO_GROUP)]
+    if left_out:
+        raise InputError(
+            f"plan.given has no group for {listing(left_out)}. List every client once."
+        )
+    return groups
 
 
 METHOD = Method(given, joinable=True, reads=("plan.given",), private="example", preference=2)

@@ -7,95 +7,129 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from aclmpi.errors import listing
-from aclmpi.planning.grouping.modularity import numbered
-from aclmpi.planning.grouping.partition import Grouping, mean_weights
+from aclmpi.planning.grouping.partition import Grouping, mean_weights, renumber_groups
 from aclmpi.storage.folder import RunFolder
 
-MAX_WHOLE, KEPT_ROWS = 1000, 300
+# Above so many clients, a stored matrix of clients by clients keeps only KEPT_ROWS of its rows.
+MAX_WHOLE = 1000
+KEPT_ROWS = 300
+# The fields of a plan that plan.json has under their own names, beside its groups and details.
+PLAIN_FIELDS = ("label_prior", "warm", "brief", "notes")
 
 
 @dataclass(frozen=True)
 class Plan:
-    groups: np.ndarray
+    """Which models a method trains, on whose examples, and for whom."""
+
+    groups: np.ndarray  # each client's model
     weights: csr_array  # (models, clients); rows sum to 1
     label_prior: bool | None = None  # None follows train.label_prior
     warm: bool = False  # whether its models start from the centralized one
     brief: bool = False  # whether they train for train.finetune_steps only
-    details: dict[str, Any] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    bins: np.ndarray | None = None  # of the inputs, if its groups and clients pool in part
+    details: dict[str, Any] = field(default_factory=dict)  # how it was found, for plan.json
+    notes: list[str] = field(default_factory=list)  # for the user
+    bins: np.ndarray | None = None  # the inputs' quantile bins, if its clients pool in part
 
 
 def by_size(groups: np.ndarray, sizes: np.ndarray) -> csr_array:
-    """Each group pools its members' examples, and no others."""
+    """Return the weights by which each group pools its members' examples, and no others."""
     shares = sizes / np.bincount(groups, sizes)[groups]
     return csr_array((shares, (groups, np.arange(len(groups)))))
 
 
 def by_architecture(plan: Plan, of_client: np.ndarray) -> Plan:
-    """A model for each architecture in a group, and each with the whole group's weights."""
-    models = numbered(plan.groups * (of_client.max() + 1) + of_client)
+    """Return the plan with a model for each architecture in a group.
+
+    `of_client` has each client's architecture. Each model keeps the whole group's weights.
+    """
+    architecture_count = of_client.max() + 1
+    models = renumber_groups(plan.groups * architecture_count + of_client)
     if models.max() == plan.groups.max():
         return plan
-    weights = plan.weights[plan.groups[np.unique(models, return_index=True)[1]]]
-    details = plan.details | {"partners": plan.groups.tolist()}
-    return replace(plan, groups=models, weights=weights, details=details)
+    _, first_clients = np.unique(models, return_index=True)
+    return replace(
+        plan,
+        groups=models,
+        weights=plan.weights[plan.groups[first_clients]],
+        details=plan.details | {"partners": plan.groups.tolist()},
+    )
 
 
 def from_grouping(
     grouping: Grouping, weights: np.ndarray, names: list[str], details: dict[str, Any]
 ) -> Plan:
-    """The paper's last step: a group trains on the mean α* of its good members."""
-    groups, notes = grouping.groups, list(grouping.notes)
-    mixes = mean_weights(weights, groups, grouping.bad)
-    bad = [names[i] for i in np.flatnonzero(grouping.bad)]
-    unheard = [names[i] for i in np.flatnonzero(mixes[groups, np.arange(len(groups))] == 0)]
+    """Return the plan in which each group trains on the mean α* of its good members.
+
+    This is the last step of ACLMM and of ACLC. `weights` is α*, and `names` has the clients'.
+    """
+    groups = grouping.groups
+    group_weights = mean_weights(weights, groups, grouping.bad)
+    weight_in_own_model = group_weights[groups, np.arange(len(groups))]
+    bad = [names[client] for client in np.flatnonzero(grouping.bad)]
+    without_own_data = [names[client] for client in np.flatnonzero(weight_in_own_model == 0)]
+
+    notes = list(grouping.notes)
     if bad:
         notes.append(f"Bad clients, which fit their group poorly: {listing(bad)}.")
-    if unheard:
+    if without_own_data:
         notes.append(
-            f"These get a model that their own data did not shape: {listing(unheard)}. "
+            f"These get a model that their own data did not shape: {listing(without_own_data)}. "
             "A larger plan.capacity, or more groups, would include them."
         )
-    found = {"bad_clients": bad, "without_own_data": unheard}
-    return Plan(groups, csr_array(mixes), details=details | grouping.details | found, notes=notes)
+    all_details = {
+        **details,
+        **grouping.details,
+        "bad_clients": bad,
+        "without_own_data": without_own_data,
+    }
+    return Plan(groups, csr_array(group_weights), details=all_details, notes=notes)
 
 
 def save_plans(folder: RunFolder, plans: dict[str, Plan], arrays: dict[str, np.ndarray]) -> None:
-    arrays, records = _sampled(arrays, len(next(iter(plans.values())).groups)), {}
+    """Write plan.npz and plan.json. `arrays` are those that planning kept for the run folder."""
+    any_plan = next(iter(plans.values()))
+    stored_arrays = _thin_matrices(arrays, client_count=len(any_plan.groups))
+    records = {}
     for method, plan in plans.items():
-        for part in ("data", "indices", "indptr"):
-            arrays[f"{method}/model_weights/{part}"] = getattr(plan.weights, part)
+        for csr_part in ("data", "indices", "indptr"):
+            stored_arrays[f"{method}/model_weights/{csr_part}"] = getattr(plan.weights, csr_part)
         if plan.bins is not None:
-            arrays[f"{method}/bins"] = plan.bins
-        records[method] = {
-            "groups": plan.groups.tolist(),
-            "label_prior": plan.label_prior,
-            "warm": plan.warm,
-            "brief": plan.brief,
-            "notes": plan.notes,
-            **plan.details,
-        }
-    folder.write_arrays("plan.npz", arrays)
+            stored_arrays[f"{method}/bins"] = plan.bins
+        fields = {name: getattr(plan, name) for name in PLAIN_FIELDS}
+        records[method] = {"groups": plan.groups.tolist(), **fields, **plan.details}
+    folder.write_arrays("plan.npz", stored_arrays)
     folder.write("plan.json", {"methods": records})
 
 
-def _sampled(arrays: dict[str, np.ndarray], clients: int) -> dict[str, np.ndarray]:
-    """Matrices of clients by clients are only looked at, so a large one keeps some of its rows."""
-    if clients <= MAX_WHOLE:
-        return dict(arrays)
-    rows = np.linspace(0, clients - 1, KEPT_ROWS).round().astype(np.int64)
-    square = [name for name in arrays if name.rpartition("/")[2] in ("divergence", "weights")]
-    square = [name for name in square if not name.startswith("warm-up/")]
-    return arrays | {name: arrays[name][rows] for name in square} | {"rows": rows}
-
-
 def load_plans(folder: RunFolder) -> dict[str, Plan]:
+    """Return the plans that `save_plans` wrote, by method."""
     plans = {}
     for method, record in folder.read("plan.json")["methods"].items():
         groups = np.array(record.pop("groups"))
-        weights = folder.model_weights(method, len(groups))
-        fields = {key: record.pop(key) for key in ("label_prior", "warm", "brief", "notes")}
-        bins = folder.arrays("plan.npz", f"{method}/bins").get("")
-        plans[method] = Plan(groups, weights, details=record, bins=bins, **fields)
+        fields = {name: record.pop(name) for name in PLAIN_FIELDS}
+        plans[method] = Plan(
+            groups,
+            folder.model_weights(method, len(groups)),
+            details=record,
+            bins=folder.arrays("plan.npz", f"{method}/bins").get(""),
+            **fields,
+        )
     return plans
+
+
+def _thin_matrices(arrays: dict[str, np.ndarray], *, client_count: int) -> dict[str, np.ndarray]:
+    """Return `arrays` with few rows of each large matrix of clients, which is only looked at."""
+    thinned = dict(arrays)
+    if client_count <= MAX_WHOLE:
+        return thinned
+    rows = np.linspace(0, client_count - 1, KEPT_ROWS).round().astype(np.int64)
+    for name in filter(_is_client_matrix, arrays):
+        thinned[name] = arrays[name][rows]
+    thinned["rows"] = rows
+    return thinned
+
+
+def _is_client_matrix(name: str) -> bool:
+    if name.startswith("warm-up/"):  # a network's tensors, which may have any name
+        return False
+    return name.split("/")[-1] in ("divergence", "weights")

@@ -58,8 +58,8 @@ def test_validation_and_folds_keep_a_subject_together_and_never_see_a_test_subje
                 for p in (found.train, found.test)
             ]
             statistics = setup.statistics(print)
-            statistics._features = lambda rows: who[0][rows]
-            return *map(set, who), statistics.sample()
+            statistics._random_features = lambda rows: who[0][rows]
+            return *map(set, who), statistics.draw_sample()
 
     (train, test, sample), (fitted, validation, _) = parts("test"), parts("validation")
     assert (

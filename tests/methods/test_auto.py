@@ -62,7 +62,7 @@ def test_conditional_sees_a_moved_class_but_not_label_shift_or_noise():
         matrix[0, 1] < 0.2 and matrix[0, 2] == pytest.approx(2, abs=0.15) and np.isnan(matrix[0, 3])
     )
     known = np.mean([matrix[0, 1], matrix[0, 2], matrix[1, 2]])
-    assert divergences.completed(matrix)[0, 3] == pytest.approx(known, rel=1e-5)
+    assert divergences.fill_gaps(matrix)[0, 3] == pytest.approx(known, rel=1e-5)
 
 
 def test_the_proxy_scores_like_scikit_learns_discriminant():

@@ -10,7 +10,8 @@ from support import ACLMPI, execute, largest_difference, read_json, save_config,
 
 import aclmpi
 from aclmpi.methods.registry import METHODS
-from aclmpi.planning.linear.model import FREE_INTERCEPTS, Priors
+from aclmpi.planning.linear.design import Priors
+from aclmpi.planning.linear.model import FREE_INTERCEPTS
 
 SHIFTS = [-1.5, -1, -0.5, 0.5, 1, 1.5]
 
@@ -39,11 +40,12 @@ def test_effects_that_vary_smoothly_make_no_groups():
 
 
 def test_the_hierarchical_fit_is_the_posterior_mode():
-    groups, priors = np.array([0, 0, 1, 1]), Priors(2.0, 5.0, 30.0)
+    groups, priors = np.array([0, 0, 1, 1]), Priors(shared=2.0, intercepts=5.0, slopes=30.0)
     with set_up(config_for(sites("regression", shifts=SHIFTS), "regression")) as setup:
-        linear = setup.statistics(print).linear()
-        found = linear.outputs(linear.fit(groups, priors, [(), (0, 1)]), groups)[..., 0]
-    rows, blocks, precisions = linear.rows, [], []
+        linear = setup.statistics(print).build_linear_model()
+        weights = linear.fit(groups, priors, held=[(), (0, 1)])
+    found = linear.design.outputs(weights, groups)[..., 0]
+    rows, blocks, precisions = linear.design.rows, [], []
     levels = [0 * rows.clients, groups[rows.clients], rows.clients]
     for inputs, strengths in (
         (rows.x - rows.x.mean(0), [2.0, 2.0, 30.0]),

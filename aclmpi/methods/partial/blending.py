@@ -22,6 +22,7 @@ from aclmpi.methods.partial.members import HELD, members_name
 from aclmpi.models.inference import in_batches
 from aclmpi.models.state import state_of
 from aclmpi.models.table import FOLDS, INPUT_DROPOUTS, Blend, narrowed
+from aclmpi.planning.linear.rows import choose_rows
 from aclmpi.planning.plan import Plan
 from aclmpi.planning.statistics.clients import ClientStatistics
 from aclmpi.storage.files import write_bytes
@@ -40,30 +41,35 @@ def blended(
     """Collective: rank 0's outcome, and what was chosen."""
     assert plan.bins is not None
     began, world, task = time.perf_counter(), statistics.world, data.task
-    linear, rows = statistics.linear(), statistics.linear_rows()
+    linear, rows = (
+        statistics.build_linear_model(),
+        choose_rows(data.federation, seed=statistics.config.seed, rank=world.rank),
+    )
     fitted = fitted_hierarchy(linear, plan.groups)
     own_slopes = bool(fitted.state["own_slopes"].shape[1])
     with torch.random.fork_rng([]):
-        blend = Blend(len(linear.centre), task.width, plan.bins, plan.groups, own_slopes)
+        blend = Blend(
+            len(linear.design.basis.centre), task.width, plan.bins, plan.groups, own_slopes
+        )
     for number, member in enumerate(blend.parts[:-1]):
         member.load_state_dict(world.on_root(partial(folder.model, members_name(name), number)))
     blend.parts[-1].load_state_dict(fitted.state)
     blend.to(data.device).eval()
 
-    held = linear.rows.folds != NEVER_HELD
+    held = linear.design.rows.folds != NEVER_HELD
     unseen = torch.from_numpy(np.dstack([_unseen(blend, data, rows), fitted.unseen])[held])
-    targets, clients = linear.rows.y[held], linear.rows.clients[held]
+    targets, clients = linear.design.rows.y[held], linear.design.rows.clients[held]
     shares, dispersion, losses = _shares(unseen, targets, data, world)
     blend.shares[:] = torch.from_numpy(np.append(np.repeat(shares[:-1] / FOLDS, FOLDS), shares[-1]))
     blend.firmness[:] = torch.tensor(_firmness(blend, fitted, dispersion))
     records = task.records(unseen @ torch.from_numpy(shares), targets).numpy()
-    errors = np.zeros((linear.count, task.bins), np.int64)
+    errors = np.zeros((len(plan.groups), task.bins), np.int64)
     for client in np.unique(clients) if task.bins else ():
         errors[client] = task.histogram(records[clients == client])
     errors, trained = world.sum(errors), time.perf_counter()
 
     output = Output(np.zeros_like(plan.groups), lambda _: blend)
-    scored = dict(score(output, linear.mine, data, False))
+    scored = dict(score(output, np.unique(linear.design.rows.clients), data, False))
     everyones = {client: r for part in world.gather(scored) for client, r in part.items()}
 
     def finish() -> Outcome:
@@ -82,7 +88,7 @@ def blended(
     chosen = {
         "shares": dict(zip(kinds, shares.tolist(), strict=True)),
         "held_out_loss": dict(zip([*kinds, "blend"], losses, strict=True)),
-        "priors": {key: v if v < np.inf else None for key, v in fitted.priors._asdict().items()},
+        "priors": {key: v if v < np.inf else None for key, v in vars(fitted.priors).items()},
     }
     with world.agreement():
         return finish() if world.is_root else None, chosen

@@ -1,7 +1,6 @@
 """The networks of partial pooling: their bins, and the job that trains them."""
 
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -10,10 +9,9 @@ from torch import nn
 
 from aclmpi.config import Config
 from aclmpi.data.federation import Federation
-from aclmpi.distributed.quantiles import quantiles
-from aclmpi.distributed.world import World
 from aclmpi.engine.architectures import Architectures
-from aclmpi.engine.jobs import Job, Members
+from aclmpi.engine.jobs import Job
+from aclmpi.engine.stepwise.kind import EnsembleMembers
 from aclmpi.models.table import FOLDS, INPUT_DROPOUTS, TableNetwork
 from aclmpi.planning.plan import Plan, by_size
 from aclmpi.seeding import torch_seed
@@ -24,18 +22,6 @@ HELD = (*((k, k + FOLDS) for k in range(FOLDS)), *((2 * k, 2 * k + 1) for k in r
 RATE, DECAY, PATIENCE = 4e-3, 0.3, 8
 # A member may see this many times the examples of another method's model. It mostly stops sooner.
 ALLOWANCE = 7.5
-MIN_BIN = 1e-4  # of a standard deviation
-
-
-def quantile_bins(x: np.ndarray, world: World) -> np.ndarray:
-    """Collective: a row of column, start and end for each bin of a column with several values."""
-    count = 16 if x.shape[1] <= 30 else 8 if x.shape[1] <= 400 else 4
-    bins = []
-    for column, knots in enumerate(quantiles(x, np.linspace(0, 1, count + 1), world)):
-        knots = knots[np.diff(knots, prepend=-np.inf) > MIN_BIN]
-        if len(knots) > 2:
-            bins += [(column, *ends) for ends in pairwise(knots)]
-    return np.array(bins, np.float32).reshape(-1, 3)
 
 
 def members_name(method: str) -> str:
@@ -70,6 +56,9 @@ def members_job(
         RATE,
         held=HELD,
         patience=PATIENCE if train.patience is None else train.patience,
-        members=Members(len(architectures.templates), settings, begin),
+        part_of=name,
+        kind=EnsembleMembers(
+            architecture=len(architectures.templates), settings=settings, begin=begin
+        ),
     )
     return job, replace(architectures, templates=[*architectures.templates, network])

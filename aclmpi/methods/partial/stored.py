@@ -16,7 +16,7 @@ from aclmpi.tasks.task import Task
 class StoredBlend:
     """Builds modules from the tensors of one group's file."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, *, input_count: int, output_count: int) -> None:
         self._state = state
 
     def for_all_clients(self) -> Blend:

@@ -1,59 +1,113 @@
-"""Which way each client pulls one linear model of all: a summary that exists for any loss."""
+"""Each client's score: the Newton step that its own loss would take from a linear model of all.
 
-from typing import NamedTuple
+Clients whose steps differ would be best served by different models. Unlike class means, this
+summary exists for any loss.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from aclmpi.planning.linear.model import Linear, Priors
+from aclmpi.distributed.aggregator import Content, Label
+from aclmpi.planning.linear.design import Priors, Weights, free_outputs
+from aclmpi.planning.linear.model import CURVATURES, LinearModel
 
-# The pulls have this many numbers at most, along the inputs' main axes.
-MAX_NUMBERS, MAX_AXES = 1024, 128
-# Axes with less variance than this, in standardised units, are not stretched in full.
+# A step lies along the inputs' main axes: as many as keep it within MAX_NUMBERS numbers.
+MAX_NUMBERS = 1024
+MIN_AXES = 8
+MAX_AXES = 128
+# Axes with less variance than this share of the mean are not stretched in full.
 RIDGE = 0.01
-PRIOR = 3.0
-RIGID = 1e9
+
+SHARED_PRECISION = 3.0
+# The precision of a client's intercepts, where it may have its own and where it may not.
+FREE_PRECISION = 0.1
+RIGID_PRECISION = 1e9
+
+CLIENT_MEANS = Label("each client's sums of the inputs", Content.STATISTIC)
+CLIENT_GRADIENTS = Label("each client's gradient in the linear model", Content.MODEL)
+GRADIENT_SQUARES = Label("each client's sum of squared gradients", Content.STATISTIC)
 
 
-class ClientScores(NamedTuple):
-    """In coordinates where the length of some weights is the spread of the outputs they give."""
+@dataclass(frozen=True, kw_only=True)
+class ClientScores:
+    """The clients' steps, in coordinates where weights are as long as their outputs are spread."""
 
-    steps: np.ndarray  # (clients, numbers): the Newton step of each client's loss
-    noise: np.ndarray  # (clients,): the expected squared length of its sampling error
-    shared: np.ndarray  # the model's weights
-    freedom: int  # the dimensions over which that error spreads
-
-
-def priors(own_intercepts: bool) -> Priors:
-    return Priors(PRIOR, 0.1 if own_intercepts else RIGID)
+    steps: np.ndarray  # (clients, numbers)
+    noise: np.ndarray  # (clients,): the expected squared length of a step's sampling error
+    shared: np.ndarray  # (numbers,): the weights of the model of all
+    freedom: int  # the dimensions over which the sampling error spreads
 
 
-def client_scores(linear: Linear, own_intercepts: bool) -> ClientScores:
-    """Collective. Where clients have no intercepts of their own, they pull on that too."""
-    rows, width, everyone = linear.rows, linear.task.width, np.zeros(linear.count, np.int64)
-    weights = linear.fit(everyone, priors(own_intercepts))
-    outputs = linear.outputs(weights, everyone)
-    errors = linear.losses(outputs)[1][:, 0]
-    axes = min(MAX_AXES, max(8, MAX_NUMBERS // width))
-    spread = np.sqrt(linear.variances[:axes] + RIDGE * linear.variances.mean())
-    z, shared = linear.z[:, :axes] / spread, weights.slopes[-1][0, :axes].numpy() * spread[:, None]
-    if own_intercepts:
-        z -= (linear.by_client(z) / linear.sizes[:, None])[rows.clients]
-    else:
-        z, shared = np.column_stack([z, np.ones(len(z))]), np.vstack([shared, np.zeros(width)])
-    # A client without events has next to no curvature, and must not seem to pull hard.
-    curvature = np.maximum(linear.by_client(linear.curvatures(outputs[:, 0])), linear.curvature / 4)
-    curvature = curvature.clip(1e-6)
-    gradients = np.stack([linear.by_client(z * errors[:, [k]]) for k in range(width)], 2)
-    squares = linear.by_client(np.square(z).sum(1) * np.square(errors).sum(1))
+def planning_priors(*, own_intercepts: bool) -> Priors:
+    """Return the priors of the linear models by which clients are compared."""
+    intercepts = FREE_PRECISION if own_intercepts else RIGID_PRECISION
+    return Priors(shared=SHARED_PRECISION, intercepts=intercepts)
+
+
+def client_scores(linear: LinearModel, *, own_intercepts: bool) -> ClientScores:
+    """Fit one model to all clients, and return each one's step from it. Every rank must call it.
+
+    Without `own_intercepts`, a client's step also moves the shared intercept.
+    """
+    design = linear.design
+    one_group = np.zeros(design.client_count, np.int64)
+    weights = linear.fit(one_group, planning_priors(own_intercepts=own_intercepts))
+    outputs = design.outputs(weights, one_group)
+    _, output_gradients = design.losses_and_gradients(outputs)
+    errors = output_gradients[:, 0]
+    inputs, shared = _whiten(linear, weights, own_intercepts=own_intercepts)
+
+    curvature = linear.sum_by_client(CURVATURES, design.curvatures(outputs[:, 0]))
+    # A client without events has next to no curvature, and must not seem to take a long step.
+    curvature = np.maximum(curvature, linear.curvature / 4).clip(1e-6)
+
+    gradients = [
+        linear.sum_by_client(CLIENT_GRADIENTS, inputs * errors[:, [output]])
+        for output in range(design.task.width)
+    ]
+    flat_gradients = np.stack(gradients, 2).reshape(design.client_count, -1)
+
+    row_squares = np.square(inputs).sum(1) * np.square(errors).sum(1)
+    squares = linear.sum_by_client(GRADIENT_SQUARES, row_squares)
+    # The sandwich estimate of a step's variance, and no less than all clients together suggest.
     noise = np.maximum(squares / curvature, squares.sum() / curvature.sum()) / curvature
-    steps = -gradients.reshape(linear.count, -1) / curvature[:, None]
-    return ClientScores(steps, noise.clip(1e-12), shared.ravel(), z.shape[1] * max(width - 1, 1))
+    return ClientScores(
+        steps=-flat_gradients / curvature[:, None],
+        noise=noise.clip(1e-12),
+        shared=shared.ravel(),
+        freedom=inputs.shape[1] * free_outputs(design.task),
+    )
 
 
-def gradient_divergence(found: ClientScores, clients: np.ndarray) -> np.ndarray:
-    """Those clients' rows: half the distance between two steps, less what noise explains."""
+def _whiten(
+    linear: LinearModel, weights: Weights, *, own_intercepts: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows' inputs at unit variance along the main axes, and the slopes on those."""
+    design = linear.design
+    width = design.task.width
+    axis_count = min(MAX_AXES, max(MIN_AXES, MAX_NUMBERS // width))
+    variances = design.basis.variances
+    spread = np.sqrt(variances[:axis_count] + RIDGE * variances.mean())
+    inputs = design.z[:, :axis_count] / spread
+    slopes = weights.slopes[-1][0, :axis_count].numpy() * spread[:, None]
+
+    if own_intercepts:  # which take up whatever a client's mean input would explain
+        client_means = linear.sum_by_client(CLIENT_MEANS, inputs) / linear.sizes[:, None]
+        inputs -= client_means[design.rows.clients]
+        return inputs, slopes
+    with_constant = np.column_stack([inputs, np.ones(len(inputs))])
+    return with_constant, np.vstack([slopes, np.zeros(width)])
+
+
+def gradient_divergence(scores: ClientScores, clients: np.ndarray) -> np.ndarray:
+    """Return the rows of these `clients` in the `gradient` divergence.
+
+    It is half the distance between two steps, less what noise explains, and at most 1.
+    """
     from scipy.spatial.distance import cdist
 
-    squares = cdist(found.steps[clients], found.steps, "sqeuclidean")
-    squares -= found.noise[clients, None] + found.noise
-    return (np.sqrt(squares.clip(0)) / 2).clip(max=1).astype(np.float32)
+    squares = cdist(scores.steps[clients], scores.steps, "sqeuclidean")
+    squares -= scores.noise[clients, None] + scores.noise
+    distances = np.sqrt(squares.clip(0))
+    return (distances / 2).clip(max=1).astype(np.float32)

@@ -1,105 +1,168 @@
-"""Groups of clients whose pulls on a shared model conflict.
+"""Finding groups of clients whose effects conflict, from their steps away from a shared model.
 
 Real clients all differ a little, which is no reason to part them. Two groups stay apart only if
 there is a gap between them, and if their difference is large beside the effects themselves.
 """
 
+import itertools
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
 
-from aclmpi.planning.grouping.modularity import numbered
-from aclmpi.planning.linear.client_scores import ClientScores, priors
-from aclmpi.planning.linear.model import Linear, Weights
+from aclmpi.distributed.aggregator import Content, Label
+from aclmpi.planning.grouping.partition import renumber_groups
+from aclmpi.planning.linear.client_scores import ClientScores, planning_priors
+from aclmpi.planning.linear.design import GROUP_LEVEL, Weights
+from aclmpi.planning.linear.model import LinearModel
 from aclmpi.planning.statistics.summaries import sum_by
 
 MAX_GROUPS = 12
-# Squared distances between two groups: over the true spread within groups, where cutting one
-# bell curve in two gives 7; and over the squared size of their models' weights.
-MIN_GAP, MIN_CONFLICT = 8.0, 0.4
+KMEANS_STARTS = 10
+# Two groups' squared distance must be this many times the true spread within groups. Cutting one
+# bell curve in two gives 7.
+MIN_GAP = 8.0
+# It must also be this share of the squared size of their models' weights.
+MIN_CONFLICT = 0.4
 MIN_EVIDENCE = 0.5  # the logarithm of the odds against one group
 # The prior mean of the spread within groups, over the effects' squared size. Without it, two
 # clients could never be shown to conflict.
 USUAL_SPREAD = 0.1
-REFINEMENTS = 3
+MAX_REASSIGNMENTS = 3
+# Values that decide between groups are rounded, so that the order of the ranks' sums cannot show.
+DIGITS = 6
+
+CLIENT_LOSSES = Label("each client's loss under each group's linear model", Content.STATISTIC)
+GROUPS = Label("the group whose linear model suits each client", Content.STATISTIC)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """How well a partition explains the clients' steps."""
+
+    log_posterior: float
+    within: float  # the likeliest squared length of a client's true departure from its group
 
 
 def conflicting_groups(
-    linear: Linear, found: ClientScores, own_intercepts: bool, seed: int
+    linear: LinearModel, scores: ClientScores, *, own_intercepts: bool, seed: int
 ) -> np.ndarray:
-    """Collective."""
-    groups = linear.world.on_root(partial(_clustered, found, seed))
-    for _ in range(REFINEMENTS if groups.any() else 0):
-        before, groups = groups, _reassigned(linear, groups, own_intercepts)
-        if np.array_equal(before, groups):
+    """Return each client's group; all are 0 if none conflict. Every rank must call it."""
+    groups = linear.world.on_root(partial(cluster_steps, scores, seed))
+    if not groups.any():
+        return groups
+    for _ in range(MAX_REASSIGNMENTS):
+        reassigned = _reassign(linear, groups, own_intercepts=own_intercepts)
+        if np.array_equal(reassigned, groups):
             break
+        groups = reassigned
     return groups
 
 
-def _clustered(found: ClientScores, seed: int) -> np.ndarray:
+def cluster_steps(scores: ClientScores, seed: int) -> np.ndarray:
+    """Return the likeliest k-means partition, after merging the groups that do not conflict."""
     from sklearn.cluster import KMeans
 
-    together = np.zeros(len(found.steps), np.int64)
-    weights, tried = 1 / (found.noise + np.median(found.noise)), [together]
-    for count in range(2, min(MAX_GROUPS, len(np.unique(found.steps.round(6), axis=0))) + 1):
-        means = KMeans(count, n_init=10, random_state=seed % 2**32)
-        tried.append(numbered(means.fit_predict(found.steps, sample_weight=weights)))
-    groups = max(tried, key=lambda groups: _evidence(found, groups)[0])
-    while pair := _weakest_pair(found, groups):
-        groups = numbered(np.where(groups == pair[0], pair[1], groups))
-    convincing = _evidence(found, groups)[0] > _evidence(found, together)[0] + MIN_EVIDENCE
-    return groups if convincing else together
+    together = np.zeros(len(scores.steps), np.int64)
+    weights = 1 / (scores.noise + np.median(scores.noise))
+    distinct_steps = len(np.unique(scores.steps.round(DIGITS), axis=0))
+    partitions = [together]
+    for count in range(2, min(MAX_GROUPS, distinct_steps) + 1):
+        kmeans = KMeans(count, n_init=KMEANS_STARTS, random_state=seed % 2**32)
+        partitions.append(renumber_groups(kmeans.fit_predict(scores.steps, sample_weight=weights)))
+
+    groups = max(partitions, key=lambda partition: _evidence(scores, partition).log_posterior)
+    while pair := _pair_to_merge(scores, groups):
+        absorbed, kept = pair
+        groups = renumber_groups(np.where(groups == absorbed, kept, groups))
+
+    needed = _evidence(scores, together).log_posterior + MIN_EVIDENCE
+    return groups if _evidence(scores, groups).log_posterior > needed else together
 
 
-def _evidence(found: ClientScores, groups: np.ndarray) -> tuple[float, float]:
-    """The log posterior of the groups, if their means and the clients' departures from those are
-    Gaussian about any centre, at the likeliest variances; and the departures' squared length."""
-    steps, sizes, best = found.steps, np.bincount(groups), (-np.inf, 0.0)
-    lengths, chosen = np.square(steps).sum(1), float(sizes @ np.log(sizes / len(groups)))
-    scale = np.average(lengths, weights=1 / found.noise) + found.noise.min()
-    effects = np.average(
-        np.square(found.shared + steps).sum(1) - found.noise, weights=1 / found.noise
-    )
-    usual = USUAL_SPREAD * max(effects, found.noise.min())
-    between = scale * np.geomspace(1e-3, 10, 13)[:, None]
+def _evidence(scores: ClientScores, groups: np.ndarray) -> Evidence:
+    """Return the log posterior of a partition, at the likeliest variances on a grid.
+
+    The groups' means are taken to be Gaussian about any centre, and the clients' true steps
+    Gaussian about their group's mean.
+    """
+    sizes = np.bincount(groups)
+    log_prior = float(sizes @ np.log(sizes / len(groups)))
+    lengths = np.square(scores.steps).sum(1)
+    scale = np.average(lengths, weights=1 / scores.noise) + scores.noise.min()
+    effect_sizes = np.square(scores.shared + scores.steps).sum(1) - scores.noise
+    effects = np.average(effect_sizes, weights=1 / scores.noise)
+    usual_within = USUAL_SPREAD * max(effects, scores.noise.min())
+
+    betweens = scale * np.geomspace(1e-3, 10, 13)
+    candidates = [Evidence(-np.inf, 0.0)]
     for within in scale * np.append(0, np.geomspace(1e-3, 2, 23)):
-        weights = 1 / (within + found.noise)
-        totals = np.bincount(groups, weights)
-        sums, kept = (
-            sum_by(groups, steps * weights[:, None], len(sizes)),
-            1 / (1 + between * totals),
-        )
-        saved = (between * kept) @ np.square(sums).sum(1) + np.log(kept).sum(1)
-        centre = np.square(kept @ sums).sum(1) / (kept @ totals) - np.log(kept @ totals)
-        fit = (
-            found.freedom / 2 * (np.log(weights).sum() - weights @ lengths + (saved + centre).max())
-        )
-        best = max(best, (round(float(fit - within / usual) + chosen, 6), -float(within)))
-    return best[0], -best[1]
+        fit = _log_likelihood(scores, groups, lengths=lengths, within=within, betweens=betweens)
+        log_posterior = round(float(fit - within / usual_within) + log_prior, DIGITS)
+        candidates.append(Evidence(log_posterior, float(within)))
+    return max(candidates, key=lambda each: each.log_posterior)  # a tie goes to the least spread
 
 
-def _weakest_pair(found: ClientScores, groups: np.ndarray) -> tuple[int, int] | None:
-    """The two groups with the least claim to stay apart, if that claim is too weak."""
-    within, count = _evidence(found, groups)[1], groups.max() + 1
-    weights = 1 / (within + found.noise)
-    noise = 1 / np.bincount(groups, weights)
-    means = sum_by(groups, found.steps * weights[:, None], count) * noise[:, None]
-    effects = (np.square(found.shared + means).sum(1) - noise).clip(1e-12)
-    claims = []
-    for a, b in zip(*np.triu_indices(count, 1), strict=True):
-        apart = np.square(means[a] - means[b]).sum() - noise[a] - noise[b]
-        needed = max(MIN_GAP * within, MIN_CONFLICT * (effects[a] + effects[b]) / 2)
-        claims.append((apart / needed, (int(a), int(b))))
-    return min(claims)[1] if claims and min(claims)[0] < 1 else None
+def _log_likelihood(
+    scores: ClientScores,
+    groups: np.ndarray,
+    *,
+    lengths: np.ndarray,
+    within: float,
+    betweens: np.ndarray,
+) -> float:
+    """Return the steps' marginal log likelihood, at the best of the variances between groups.
+
+    The groups' means and their centre are integrated out. `lengths` has the steps' squared lengths.
+    """
+    between = betweens[:, None]
+    precisions = 1 / (within + scores.noise)
+    group_precisions = np.bincount(groups, precisions)
+    group_sums = sum_by(groups, scores.steps * precisions[:, None], len(group_precisions))
+    shrinkage = 1 / (1 + between * group_precisions)  # (betweens, groups)
+
+    without_means = np.log(precisions).sum() - precisions @ lengths
+    from_means = (between * shrinkage) @ np.square(group_sums).sum(1) + np.log(shrinkage).sum(1)
+    centre_precision = shrinkage @ group_precisions
+    centre_square = np.square(shrinkage @ group_sums).sum(1)
+    from_centre = centre_square / centre_precision - np.log(centre_precision)
+    return scores.freedom / 2 * (without_means + (from_means + from_centre).max())
 
 
-def _reassigned(linear: Linear, groups: np.ndarray, own_intercepts: bool) -> np.ndarray:
-    """Each client goes to the group whose own linear model suits it best."""
-    weights, losses = linear.fit(groups, priors(own_intercepts)), []
+def _pair_to_merge(scores: ClientScores, groups: np.ndarray) -> tuple[int, int] | None:
+    """Return the two groups with the least claim to stay apart, if that claim is too weak."""
+    within = _evidence(scores, groups).within
+    count = int(groups.max()) + 1
+    precisions = 1 / (within + scores.noise)
+    noise = 1 / np.bincount(groups, precisions)
+    means = sum_by(groups, scores.steps * precisions[:, None], count) * noise[:, None]
+    effects = (np.square(scores.shared + means).sum(1) - noise).clip(1e-12)
+
+    weakest_pair = None
+    weakest_claim = 1.0
+    for one, other in itertools.combinations(range(count), 2):
+        apart = np.square(means[one] - means[other]).sum() - noise[one] - noise[other]
+        needed = max(MIN_GAP * within, MIN_CONFLICT * (effects[one] + effects[other]) / 2)
+        claim = apart / needed
+        if claim < weakest_claim:
+            weakest_pair = (one, other)
+            weakest_claim = claim
+    return weakest_pair
+
+
+def _reassign(linear: LinearModel, groups: np.ndarray, *, own_intercepts: bool) -> np.ndarray:
+    """Fit a linear model to each group, and return the group whose model suits each client best."""
+    design = linear.design
+    weights = linear.fit(groups, planning_priors(own_intercepts=own_intercepts))
+    client_losses = []
     for group in range(groups.max() + 1):
-        everyone = np.full_like(groups, group)
-        moved = Weights(weights.slopes, [weights.intercepts[1][torch.from_numpy(everyone)]])
-        outputs = linear.outputs(weights if own_intercepts else moved, everyone)
-        losses.append(linear.by_client(linear.losses(outputs)[0][:, 0]))
-    return linear.world.broadcast(numbered(np.round(losses, 6).argmin(0)))
+        all_in_group = np.full_like(groups, group)
+        tried = weights
+        if not own_intercepts:  # a client that moves takes the group's intercepts too
+            intercepts = weights.intercepts[GROUP_LEVEL][torch.from_numpy(all_in_group)]
+            tried = Weights(weights.slopes, [intercepts])
+        losses, _ = design.losses_and_gradients(design.outputs(tried, all_in_group))
+        client_losses.append(linear.sum_by_client(CLIENT_LOSSES, losses[:, 0]))
+    best = np.round(client_losses, DIGITS).argmin(0)
+    return linear.world.aggregator.broadcast(GROUPS, renumber_groups(best))

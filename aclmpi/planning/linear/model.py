@@ -1,183 +1,135 @@
-"""A hierarchical linear model, fitted by L-BFGS on gradients that are summed over the ranks.
+"""A hierarchical linear model of the rows of all ranks, fitted on sums over those ranks.
 
 Each group's weights have a Gaussian prior about the shared ones, and each client's about its
-group's. Rank 0 runs the optimiser. Several fits, each holding out its own folds, go side by side.
+group's. Rank 0 runs the optimiser, and every rank adds the gradient of its own rows.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from aclmpi.data.partitioning.folds import Held
+from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
+from aclmpi.planning.linear.design import Basis, Design, Priors, Rows, Weights, principal_axes
+from aclmpi.planning.linear.fitter import PriorTree, StopRule, posterior_mode
 from aclmpi.planning.statistics.summaries import sum_by
 from aclmpi.tasks.task import Task
 
-MAX_ITERATIONS = 100
+STOP = StopRule(max_iterations=100, relative_fall=3e-7, largest_gradient=0.0)
 # The precisions of the shared intercept, and of a group's about it: next to no opinion.
 FREE_INTERCEPTS = (0.01, 0.1)
 
-
-class Rows(NamedTuple):
-    """Some of a rank's training examples, in order of client."""
-
-    x: np.ndarray
-    y: Tensor
-    clients: np.ndarray
-    folds: np.ndarray
+ROW_COUNTS = Label("each client's rows in the linear model", Content.SIZES)
+INPUT_MOMENTS = Label("sums of the inputs, and of their products", Content.STATISTIC)
+CURVATURES = Label("the curvature of each client's loss", Content.STATISTIC)
+GRADIENT = Label("the linear model's loss and gradient", Content.MODEL)
+WEIGHTS = Label("the linear model's weights", Content.MODEL)
 
 
-class Priors(NamedTuple):
-    """Precisions, in units of one example's loss."""
-
-    shared: float  # of the shared slopes, and of a group's about them
-    intercepts: float  # of a client's
-    slopes: float = math.inf  # of a client's
-
-
-class Weights(NamedTuple):
-    """By level: everyone's, the groups', and the clients'. Each is (nodes, inputs, columns), with
-    a column for each fit and output. Where clients have no slopes, that level is missing."""
-
-    slopes: list[Tensor]
-    intercepts: list[Tensor]
-
-
-class _Tree:
-    """Coordinates in which the loss and the priors curve about equally in every direction."""
+class LinearModel:
+    """Fits weights to the rows of all ranks. Every rank must build it, and make the same calls."""
 
     def __init__(
-        self, parents: list[np.ndarray], priors: Sequence[float], curvature: np.ndarray
+        self,
+        rows: Rows,
+        label_counts: np.ndarray,
+        task: Task,
+        world: World,
+        *,
+        basis: Basis | None = None,
     ) -> None:
-        self.levels: list[tuple[np.ndarray, float, Tensor]] = []
-        for parent, prior in reversed(list(zip(parents, priors, strict=False))):
-            self.levels.insert(0, (parent, prior, torch.from_numpy(curvature + prior)[..., None]))
-            curvature = sum_by(parent, curvature * prior / (curvature + prior), parent.max() + 1)
+        """`rows` are this rank's. Give the `basis` of earlier weights to go on from those."""
+        self.world = world
+        own_sizes = np.bincount(rows.clients, minlength=len(label_counts))
+        self.sizes = world.aggregator.sum(ROW_COUNTS, own_sizes)
+        basis = basis or self._find_basis(rows.x)
+        self.design = Design(rows, basis, task, label_counts)
 
-    def moved(self, start: list[Tensor], steps: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
-        """The weights at each level, and their penalty."""
-        change = above = torch.zeros_like(start[0])
-        weights, penalty = [], above.sum()
-        for (parent, prior, total), begun, step in zip(self.levels, start, steps, strict=True):
-            change = change[parent] * (prior / total) + step / total.sqrt()
-            weights.append(begun + change)
-            penalty = penalty + prior / 2 * (weights[-1] - above[parent]).square().sum()
-            above = weights[-1]
-        return weights, penalty
+        untrained_outputs = np.tile(self.design.offsets, (len(rows.x), 1))
+        # Of each client's loss in its intercept, at weights of 0.
+        self.curvature = self.sum_by_client(CURVATURES, self.design.curvatures(untrained_outputs))
 
-
-class Linear:
-    """Every method that returns weights or sums is collective."""
-
-    def __init__(self, rows: Rows, label_counts: np.ndarray, task: Task, world: World) -> None:
-        self.rows, self.task, self.world, self.count = rows, task, world, len(label_counts)
-        self.sizes = world.sum(np.bincount(rows.clients, minlength=self.count))
-        x, total = rows.x.astype(np.float64), self.sizes.sum()
-        self.centre = world.sum(x.sum(0)) / total
-        x -= self.centre
-        covariance = world.sum(x.T @ x) / total
-        variances, axes = world.on_root(lambda: np.linalg.eigh(covariance))
-        order = np.arange(len(variances))[::-1][: max(1, np.count_nonzero(variances > 1e-8))]
-        self.variances, self.axes = variances[order].clip(1e-8), axes[:, order]
-        self.z = x @ self.axes
-        self.base = task.offsets(label_counts.sum(0)).astype(np.float64)
-        self.mine, starts = np.unique(rows.clients, return_index=True)
-        self._spans = [slice(*pair) for pair in itertools.pairwise([*starts, len(x)])]
-        self.curvature = self.by_client(self.curvatures(np.tile(self.base, (len(x), 1))))
-
-    def by_client(self, values: np.ndarray) -> np.ndarray:
-        return self.world.sum(sum_by(self.rows.clients, values, self.count))
-
-    def curvatures(self, outputs: np.ndarray) -> np.ndarray:
-        """Of each loss, in one direction of the outputs."""
-        traces = self.task.curvatures(torch.from_numpy(outputs), self.rows.y).numpy()
-        return traces / max(self.task.width - 1, 1)
-
-    def losses(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From (rows, fits, width): each one's loss, and its gradient."""
-        leaf = torch.from_numpy(outputs).requires_grad_()
-        targets = self.rows.y.repeat_interleave(outputs.shape[1], 0)
-        losses = self.task.losses(leaf.flatten(0, 1), targets)
-        (gradients,) = torch.autograd.grad(losses.sum(), leaf)
-        return losses.detach().numpy().reshape(outputs.shape[:2]), gradients.numpy()
-
-    def outputs(self, weights: Weights, groups: np.ndarray) -> np.ndarray:
-        """(rows, fits, width)."""
-        leaves = self._leaves(weights, groups)
-        return self._outputs(weights.slopes[-1].numpy(), weights.intercepts[-1].numpy(), leaves)
+    def sum_by_client(self, label: Label, values: np.ndarray) -> np.ndarray:
+        """Return, for the clients of all ranks, the sums of `values`, which has one a row."""
+        own_sums = sum_by(self.design.rows.clients, values, self.design.client_count)
+        return self.world.aggregator.sum(label, own_sums)
 
     def fit(
         self,
         groups: np.ndarray,
         priors: Priors,
+        *,
         held: Sequence[Held] = ((),),
         start: Weights | None = None,
+        stop: StopRule = STOP,
     ) -> Weights:
-        from scipy.optimize import minimize
-
-        parents = [np.zeros(1, np.int64), np.zeros(groups.max() + 1, np.int64), groups]
-        depth, columns = 2 + math.isfinite(priors.slopes), len(held) * self.task.width
-
-        def zeros(levels: list[np.ndarray], inputs: int) -> list[Tensor]:
-            return [torch.zeros(len(p), inputs, columns, dtype=torch.float64) for p in levels]
-
-        start = start or Weights(zeros(parents[:depth], len(self.variances)), zeros(parents, 1))
-        leaves, sizes = self._leaves(start, groups), [p.numel() for level in start for p in level]
-        curvature = np.bincount(leaves, self.curvature)[:, None] * self.variances
-        trees = (
-            _Tree(parents[:depth], [priors.shared, priors.shared, priors.slopes], curvature),
-            _Tree(parents, [*FREE_INTERCEPTS, priors.intercepts], self.curvature[:, None]),
-        )
-        used = np.stack([~np.isin(self.rows.folds, folds) for folds in held], 1)
-
-        def sums(slopes: np.ndarray, intercepts: np.ndarray) -> np.ndarray:
-            losses, pulls = self.losses(self._outputs(slopes, intercepts, leaves))
-            pulls, total = (pulls * used[..., None]).reshape(-1, columns), np.zeros_like(slopes)
-            for client, span in zip(self.mine, self._spans, strict=True):
-                total[leaves[client]] += self.z[span].T @ pulls[span]
-            own = sum_by(self.rows.clients, pulls, self.count).ravel()
-            return self.world.sum(np.concatenate([total.ravel(), own, [(losses * used).sum()]]))
-
-        def at(point: Tensor) -> tuple[Weights, Tensor]:
-            parts = iter(point.split(sizes))
-            (slopes, first), (intercepts, second) = (
-                tree.moved(level, [next(parts).view_as(each) for each in level])
-                for tree, level in zip(trees, start, strict=True)
-            )
-            return Weights(slopes, intercepts), first + second
-
-        def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
-            weights, penalty = at(point := torch.from_numpy(values).requires_grad_())
-            ends = [level[-1] for level in weights]
-            found = sums(*self.world.broadcast([end.detach().numpy() for end in ends]))
-            tangent = torch.cat([end.flatten() for end in ends]) @ torch.from_numpy(found[:-1])
-            (gradient,) = torch.autograd.grad(tangent + penalty, point)
-            return found[-1] + penalty.item(), gradient.numpy()
-
+        """Return the posterior mode, with one fit for each set of folds in `held` left out."""
+        trees = self._prior_trees(groups, priors)
+        if start is None:
+            columns = len(held) * self.design.task.width
+            start = Weights(*(tree.zeros(columns) for tree in trees))
+        used = np.stack([~np.isin(self.design.rows.folds, folds) for folds in held], 1)
+        nodes = start.slope_nodes(groups)
         if not self.world.is_root:
-            while isinstance(message := self.world.broadcast(start), list):
-                sums(*message)
-            return message
-        options = {"maxiter": MAX_ITERATIONS, "ftol": 3e-7, "gtol": 0.0}
-        best = minimize(
-            objective, np.zeros(sum(sizes)), jac=True, method="L-BFGS-B", options=options
-        )
-        return self.world.broadcast(at(torch.from_numpy(best.x))[0])
+            return self._follow_root(nodes, used)
 
-    def _leaves(self, weights: Weights, groups: np.ndarray) -> np.ndarray:
-        """Each client's row in the last level of slopes."""
-        return np.arange(self.count) if len(weights.slopes) == 3 else groups
+        loss = partial(self._loss_at, nodes=nodes, used=used)
+        slopes, intercepts = posterior_mode(loss, trees, [start.slopes, start.intercepts], stop)
+        return self.world.aggregator.broadcast(WEIGHTS, Weights(slopes, intercepts))
 
-    def _outputs(
-        self, slopes: np.ndarray, intercepts: np.ndarray, leaves: np.ndarray
+    def _find_basis(self, x: np.ndarray) -> Basis:
+        aggregator = self.world.aggregator
+        row_count = self.sizes.sum()
+        centred = x.astype(np.float64)
+        centre = aggregator.sum(INPUT_MOMENTS, centred.sum(0)) / row_count
+        centred -= centre
+        covariance = aggregator.sum(INPUT_MOMENTS, centred.T @ centred) / row_count
+        # Eigenvectors are not unique, so one rank chooses them for all.
+        return self.world.on_root(partial(principal_axes, centre, covariance))
+
+    def _prior_trees(self, groups: np.ndarray, priors: Priors) -> list[PriorTree]:
+        """Return the tree of the slopes and that of the intercepts."""
+        top = np.zeros(1, np.int64)
+        under_top = np.zeros(groups.max() + 1, np.int64)
+
+        slope_parents = [top, under_top]
+        slope_precisions = [priors.shared, priors.shared]
+        leaf_curvature = np.bincount(groups, self.curvature)
+        if math.isfinite(priors.slopes):
+            slope_parents.append(groups)
+            slope_precisions.append(priors.slopes)
+            leaf_curvature = self.curvature
+        slope_curvature = leaf_curvature[:, None] * self.design.basis.variances
+
+        intercept_precisions = [*FREE_INTERCEPTS, priors.intercepts]
+        return [
+            PriorTree(slope_parents, slope_precisions, slope_curvature),
+            PriorTree([top, under_top, groups], intercept_precisions, self.curvature[:, None]),
+        ]
+
+    def _loss_at(
+        self, leaves: list[np.ndarray], *, nodes: np.ndarray, used: np.ndarray
+    ) -> tuple[float, np.ndarray]:
+        """On rank 0: return the loss of all ranks' rows at trial weights, and its gradient."""
+        self.world.aggregator.broadcast(WEIGHTS, leaves)
+        totals = self._sum_gradients(leaves, nodes, used)
+        return totals[-1], totals[:-1]
+
+    def _follow_root(self, nodes: np.ndarray, used: np.ndarray) -> Weights:
+        """On the other ranks: answer each of rank 0's trials, until it sends the mode."""
+        nothing: list[np.ndarray] | Weights = []
+        while True:
+            message = self.world.aggregator.broadcast(WEIGHTS, nothing)
+            if isinstance(message, Weights):
+                return message
+            self._sum_gradients(message, nodes, used)
+
+    def _sum_gradients(
+        self, leaves: list[np.ndarray], nodes: np.ndarray, used: np.ndarray
     ) -> np.ndarray:
-        outputs = intercepts[self.rows.clients, 0]
-        for client, span in zip(self.mine, self._spans, strict=True):
-            outputs[span] += self.z[span] @ slopes[leaves[client]]
-        width = self.task.width
-        return outputs.reshape(len(outputs), slopes.shape[2] // width, width) + self.base
+        slopes, intercepts = leaves
+        own = self.design.gradient_and_loss(slopes, intercepts, nodes=nodes, used=used)
+        return self.world.aggregator.sum(GRADIENT, own)

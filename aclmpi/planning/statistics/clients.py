@@ -1,12 +1,12 @@
-"""What the methods learn about the clients before training.
+"""What the methods may learn about the clients before training.
 
-Every method but `solver` is collective, and remembers its result. Only summaries cross ranks:
-each rank computes its clients' rows of a divergence, and rank 0 gathers them.
+Only summaries cross ranks: each rank computes its clients' rows of a divergence, and rank 0
+gathers them.
 """
 
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial, wraps
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,39 +15,35 @@ from torch import Tensor, nn
 from aclmpi.config import Config
 from aclmpi.config.defaults import MAX_INPUTS
 from aclmpi.data.federation import Federation
+from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
 from aclmpi.models.state import state_of
 from aclmpi.planning.grouping.solvers import choose_solver
 from aclmpi.planning.linear.client_scores import client_scores, gradient_divergence
-from aclmpi.planning.linear.model import Linear, Rows
+from aclmpi.planning.linear.model import LinearModel
+from aclmpi.planning.linear.rows import choose_rows, rows_at
 from aclmpi.planning.statistics import divergences
 from aclmpi.planning.statistics.features import describe, pretrained_network
 from aclmpi.planning.statistics.plugged import plugged_rows
-from aclmpi.planning.statistics.proxy import FOLDS, Proxy, Sample
-from aclmpi.planning.statistics.summaries import FEATURES, Summaries, fourier_map, pooled, summarise
+from aclmpi.planning.statistics.proxy import Proxy, Sample
+from aclmpi.planning.statistics.sample import fit_fourier_map, sample_rows
+from aclmpi.planning.statistics.summaries import FEATURES, Summaries, pool_summaries, summarise
 from aclmpi.plugins import Code
-from aclmpi.seeding import stream
 
-# Summaries are of a random part of a large client's examples: about this many over all clients.
-SAMPLE_TOTAL = 40_000
-SAMPLE_EACH = (50, 2000)
-# Linear models take about so many examples at most, and so many input values or outputs.
-LINEAR_ROWS, LINEAR_VALUES = 100_000, 2**24
+BLOCK_ROWS = 1024
 
-T = TypeVar("T")
-
-
-def _remembered(compute: Callable[["ClientStatistics"], T]) -> Callable[["ClientStatistics"], T]:
-    @wraps(compute)
-    def method(self: "ClientStatistics") -> T:
-        if compute.__name__ not in self._known:
-            self._known[compute.__name__] = compute(self)
-        return self._known[compute.__name__]
-
-    return method
+CLASS_COUNTS = Label("each client's sampled examples of each class", Content.COUNTS)
+CLASS_SUMS = Label("each client's sums of random features, by class", Content.STATISTIC)
+DIVERGENCES = Label("each client's divergence from every other", Content.STATISTIC)
 
 
 class ClientStatistics:
+    """What a method plans from. The methods of a run share one, so nothing is computed twice.
+
+    Reading an attribute never talks to another rank. Every rank must call the methods, in the
+    same order, except where one says that it is rank 0's.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -61,168 +57,185 @@ class ClientStatistics:
         code: Code,
     ) -> None:
         """`inputs` gives this rank's training examples at some rows, as a model takes them.
-        `warm_up` trains the network of `plan.features: learned`, which has `parameters`."""
-        self.config, self.federation, self.world, self.device = config, federation, world, device
-        self.parameters, self.inputs, self.warm_up, self.say = parameters, inputs, warm_up, say
-        self.sizes, self.code = federation.sizes, code
-        self._known: dict[str, Any] = {}
-        self.arrays: dict[str, np.ndarray] = {}  # on rank 0, for the run folder
-        self.recipe: dict[str, Any] | None = None
 
-    @cached_property
-    def solver(self) -> str:
-        """Rank 0 only, which alone needs a licence."""
-        solver = choose_solver(self.config.plan.solver)
-        if solver.note:
-            self.say(solver.note)
-        return solver.name
+        `warm_up` trains the network of `plan.features: learned`. `parameters` counts a model's.
+        """
+        self.config = config
+        self.federation = federation
+        self.sizes = federation.sizes
+        self.world = world
+        self.parameter_count = parameters
+        self.say = say
+        self.code = code
+        self._device = device
+        self._inputs = inputs
+        self._warm_up = warm_up
 
-    def divergence(self, name: str) -> np.ndarray:
-        """(clients, clients) on rank 0, and empty elsewhere."""
-        mine, counts = self.federation.mine, self.federation.label_counts
-        if name == "label-js":
-            rows = divergences.label_js(counts[mine], counts)
-        elif ":" in name:
-            rows = plugged_rows(
-                name, self.code, self._examples(), self.federation.names, self.world
-            )
-        elif name == "gradient":
-            rows = gradient_divergence(client_scores(self.linear(), False), mine)
-        else:
-            summaries = self.summaries()
-            if name == "joint":
-                rows = divergences.joint(summaries.rows(mine), summaries)
-            else:
-                variances = divergences.class_variances(summaries)
-                rows = divergences.conditional(summaries.rows(mine), summaries, variances)
-        whole = self.world.gather_rows(rows, self.federation.owners)
-        return np.empty((0, 0)) if whole is None else divergences.completed(whole)
+        # On rank 0, what plan.npz is to hold.
+        self.arrays: dict[str, np.ndarray] = {}
+        # The divergence and λ of α*, once `collaboration.solve_weights` has found it.
+        self.weight_settings: dict[str, Any] | None = None
 
-    def _examples(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Each of this rank's clients, with its training examples as a model gets them."""
-        train = self.federation.train
-        for slot, client in enumerate(self.federation.mine.tolist()):
-            rows = torch.arange(train.starts[slot], train.starts[slot + 1], device=self.device)
-            yield client, self.inputs(rows).cpu().numpy(), train.of(slot)[1].copy()
+        self._solver: str | None = None
+        self._sample: Sample | None = None
+        self._summaries: Summaries | None = None
+        self._proxy: Proxy | None = None
+        self._linear_model: LinearModel | None = None
+
+    def choose_solver(self) -> str:
+        """Return the name of the conic solver. It is rank 0's, which alone needs a licence."""
+        if self._solver is None:
+            solver = choose_solver(self.config.plan.solver)
+            if solver.note:
+                self.say(solver.note)
+            self._solver = solver.name
+        return self._solver
+
+    def gather_divergence(self, name: str) -> np.ndarray:
+        """Return a divergence (clients, clients) on rank 0, and an empty array on the others."""
+        rows = self._divergence_rows(name)
+        matrix = self.world.aggregator.by_client_on_root(DIVERGENCES, rows, self.federation.owners)
+        if matrix is None:
+            return np.empty((0, 0))
+        return divergences.fill_gaps(matrix)
 
     def keep_profiles(self, method: str, groups: np.ndarray, divergence: str) -> None:
-        """Store each group's pooled summary, by which `aclmpi join` places a new client."""
-        if divergence in ("conditional", "joint") and groups.any():
-            profiles = pooled(self.summaries(), groups)._asdict()
-            profiles["variances"] = divergences.class_variances(self.summaries())
-            self.arrays |= {f"{method}/profiles/{name}": part for name, part in profiles.items()}
+        """Keep each group's pooled summary, by which `aclmpi join` places a new client."""
+        if divergence not in ("conditional", "joint") or not groups.any():
+            return
+        summaries = self.share_summaries()
+        profiles = pool_summaries(summaries, groups)._asdict()
+        profiles["variances"] = divergences.class_variances(summaries)
+        self._keep_arrays(f"{method}/profiles", profiles)
 
-    @_remembered
-    def summaries(self) -> Summaries:
-        sample, mine = self.sample(), self.federation.mine
-        shape = (len(mine), self.federation.label_counts.shape[1])
-        own = summarise(
-            sample.features, sample.labels, np.searchsorted(mine, sample.clients), shape
-        )
-        return Summaries(*(self.world.allgather_rows(part, self.federation.owners) for part in own))
+    def share_summaries(self) -> Summaries:
+        """Return the summaries of all clients, on every rank."""
+        if self._summaries is None:
+            sample = self.draw_sample()
+            mine = self.federation.mine
+            shape = (len(mine), self.federation.label_counts.shape[1])
+            slots = np.searchsorted(mine, sample.clients)
+            own = summarise(sample.features, sample.labels, slots, shape)
 
-    @_remembered
-    def proxy(self) -> Proxy:
-        clients, classes = self.federation.label_counts.shape
-        return Proxy(self.sample(), clients, classes, self.world.sum)
+            share = partial(self.world.aggregator.by_client, owners=self.federation.owners)
+            self._summaries = Summaries(
+                counts=share(CLASS_COUNTS, own.counts),
+                sums=share(CLASS_SUMS, own.sums),
+                squares=share(CLASS_SUMS, own.squares),
+            )
+        return self._summaries
 
-    @_remembered
-    def linear(self) -> Linear:
-        """On the inputs if they are few numbers, and else on the features of the summaries."""
-        federation, task = self.federation, self.federation.encoding.task
-        if self.plain_inputs or self.config.plan.pooling == "partial":
-            rows = self.linear_rows()
-            x = self.inputs(torch.from_numpy(rows).to(self.device)).cpu().numpy()
-        else:
-            rows, x = self._sampled()[0], self.sample().features * FEATURES**0.5
-        clients = federation.mine[np.searchsorted(federation.train.starts, rows, "right") - 1]
-        y = torch.from_numpy(federation.train.y[rows])
-        found = Rows(
-            x, y.double() if y.is_floating_point() else y, clients, federation.train.folds[rows]
-        )
-        return Linear(found, federation.label_counts, task, self.world)
+    def fit_proxy(self) -> Proxy:
+        """Return the cheap stand-in for the network, by which plans are cross-validated."""
+        if self._proxy is None:
+            client_count, class_count = self.federation.label_counts.shape
+            self._proxy = Proxy(
+                self.draw_sample(),
+                client_count,
+                class_count,
+                sum_over_ranks=self.world.aggregator.sum,
+            )
+        return self._proxy
 
-    @property
-    def plain_inputs(self) -> bool:
-        encoding = self.federation.encoding
-        vectors = len(encoding.shape) == 1 and encoding.shape[0] <= MAX_INPUTS and not encoding.text
-        return vectors and self.config.plan.features == "random"
+    def build_linear_model(self) -> LinearModel:
+        """Return a linear model of the inputs if those are few numbers, or else of the features."""
+        if self._linear_model is None:
+            federation = self.federation
+            if self._has_plain_inputs():
+                places = choose_rows(federation, seed=self.config.seed, rank=self.world.rank)
+                x = self._inputs(self._on_device(places)).cpu().numpy()
+            else:
+                places = sample_rows(federation, self.config.seed).places
+                x = self.draw_sample().features * FEATURES**0.5  # each of about unit size
+            rows = rows_at(federation, places, x)
+            task = federation.encoding.task
+            self._linear_model = LinearModel(rows, federation.label_counts, task, self.world)
+        return self._linear_model
 
-    @_remembered
-    def linear_rows(self) -> np.ndarray:
-        """Of the clients that this rank loaded. Only the largest clients give a part."""
+    def draw_sample(self) -> Sample:
+        """Return a sample of this rank's training examples, as random Fourier features."""
+        if self._sample is None:
+            sampled = sample_rows(self.federation, self.config.seed)
+            targets = self.federation.train.y[sampled.places]
+            self._sample = Sample(
+                features=self._random_features(sampled.places),
+                labels=self.federation.encoding.task.strata(targets),
+                clients=sampled.clients,
+                folds=sampled.folds,
+            )
+        return self._sample
+
+    def _divergence_rows(self, name: str) -> np.ndarray:
+        """Return the rows of this rank's clients."""
         federation = self.federation
-        width = max(federation.encoding.shape[0], 8 * federation.label_counts.shape[1])
-        room, ordered = min(LINEAR_ROWS, LINEAR_VALUES // width), np.sort(self.sizes)
-        before = np.cumsum(ordered) - ordered
-        most = max(SAMPLE_EACH[0], ((room - before) // np.arange(len(ordered), 0, -1)).max())
-        rows = [np.zeros(0, np.int64)]
-        for slot, client in enumerate(
-            np.flatnonzero(federation.owners == self.world.rank).tolist()
-        ):
-            chosen = stream(self.config.seed, "sample", client).permutation(self.sizes[client])
-            rows.append(federation.train.starts[slot] + np.sort(chosen[:most]))
-        return np.concatenate(rows)
+        mine = federation.mine
+        if name == "label-js":
+            return divergences.label_js(federation.label_counts[mine], federation.label_counts)
+        if ":" in name:
+            return plugged_rows(name, self.code, self._own_examples(), federation.names, self.world)
+        if name == "gradient":
+            scores = client_scores(self.build_linear_model(), own_intercepts=False)
+            return gradient_divergence(scores, mine)
 
-    @_remembered
-    def sample(self) -> Sample:
-        """This rank's examples as random Fourier features, dealt to folds by class or subject."""
-        rows, clients, folds = self._sampled()
-        strata = self.federation.encoding.task.strata(self.federation.train.y[rows])
-        return Sample(self._features(rows), strata, clients, folds)
+        summaries = self.share_summaries()
+        if name == "joint":
+            return divergences.joint(summaries.rows(mine), summaries)
+        variances = divergences.class_variances(summaries)
+        return divergences.conditional(summaries.rows(mine), summaries, variances)
 
-    @_remembered
-    def _sampled(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        federation, seed = self.federation, self.config.seed
-        most = int(np.clip(SAMPLE_TOTAL // len(self.sizes), *SAMPLE_EACH))
-        rows, folds = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
-        for slot, client in enumerate(federation.mine):
-            rng = stream(seed, "sample", client)
-            labels = federation.encoding.task.strata(federation.train.of(slot)[1])
-            chosen = rng.permutation(len(labels))[:most]
-            chosen = chosen[np.argsort(labels[chosen], kind="stable")]
-            rows.append(federation.train.starts[slot] + chosen)
-            turns, split_keys = (
-                np.arange(len(chosen)) + rng.integers(FOLDS),
-                federation.split_keys[slot],
-            )
-            folds.append(
-                (turns if split_keys is None else (split_keys[chosen] * 2**40).astype(int)) % FOLDS
-            )
-        clients = np.repeat(federation.mine, [len(part) for part in rows[1:]])
-        return np.concatenate(rows), clients, np.concatenate(folds)
+    def _own_examples(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Yield each of this rank's clients, with its inputs as a model gets them, and targets."""
+        train = self.federation.train
+        for slot, client in enumerate(self.federation.mine.tolist()):
+            rows = torch.arange(train.starts[slot], train.starts[slot + 1], device=self._device)
+            _, targets = train.of(slot)
+            yield client, self._inputs(rows).cpu().numpy(), targets.copy()
 
-    def _features(self, rows: np.ndarray) -> np.ndarray:
-        network = self._network()
+    def _has_plain_inputs(self) -> bool:
+        """Return whether linear models take the inputs as they are."""
+        if self.config.plan.pooling == "partial":  # as the blend's members do
+            return True
+        encoding = self.federation.encoding
+        are_few_numbers = len(encoding.shape) == 1 and encoding.shape[0] <= MAX_INPUTS
+        return are_few_numbers and not encoding.text and self.config.plan.features == "random"
 
-        def blocks() -> Iterator[np.ndarray]:
-            for start in range(0, len(rows), 1024):
-                block = torch.from_numpy(rows[start : start + 1024]).to(self.device)
-                yield describe(network, self.inputs, block, self.federation.encoding)
-
-        # A network's vectors are short and dear, so they are kept; raw inputs are read twice.
+    def _random_features(self, places: np.ndarray) -> np.ndarray:
+        """Return the random features of these training examples, and keep their map."""
+        network = self._prepare_feature_network()
+        # A network's vectors are short and dear, so they are kept. Raw inputs are read twice.
+        kept = None
         with self.world.agreement():
-            kept = list(blocks()) if network else None
-        sums, squares, width = np.zeros(1), 0.0, 0
-        for block in kept or blocks():
-            sums, width = sums + block.sum(0, dtype=np.float64), block.shape[1]
-            squares += float(np.einsum("nd,nd->", block, block, dtype=np.float64))
-        width = int(self.world.max(np.array([width]))[0])
-        totals = self.world.sum(np.concatenate([[len(rows), squares], sums + np.zeros(width)]))
-        variance = totals[1] / totals[0] - np.square(totals[2:] / totals[0]).sum()
-        variance = float(np.float32(max(variance, 0)))
-        mapping = fourier_map(width, variance, stream(self.config.seed, "fourier features"))
-        self.arrays |= {f"features/{name}": part for name, part in mapping._asdict().items()}
-        features = [mapping(block) for block in kept or blocks()]
+            if network is not None:
+                kept = list(self._vectors(network, places))
+
+        vectors = kept or self._vectors(network, places)
+        to_features = fit_fourier_map(vectors, self.world.aggregator, self.config.seed)
+        self._keep_arrays("features", to_features._asdict())
+
+        features = [to_features(block) for block in kept or self._vectors(network, places)]
         return np.concatenate([np.zeros((0, FEATURES), np.float32), *features])
 
-    def _network(self) -> nn.Module | None:
+    def _vectors(self, network: nn.Module | None, places: np.ndarray) -> Iterator[np.ndarray]:
+        for start in range(0, len(places), BLOCK_ROWS):
+            rows = self._on_device(places[start : start + BLOCK_ROWS])
+            yield describe(network, self._inputs, rows, self.federation.encoding)
+
+    def _prepare_feature_network(self) -> nn.Module | None:
+        """Train or fetch the network that `plan.features` names, if it names one."""
         kind = self.config.plan.features
         if kind == "learned":
-            network = self.warm_up()
-            self.arrays |= {f"warm-up/{k}": v.numpy() for k, v in state_of(network).items()}
+            network = self._warm_up()
+            weights = {name: values.numpy() for name, values in state_of(network).items()}
+            self._keep_arrays("warm-up", weights)
             return network
         if kind == "pretrained":
-            build = partial(pretrained_network, self.federation.encoding)
-            return self.world.on_root(build).to(self.device)
+            fetch = partial(pretrained_network, self.federation.encoding)
+            return self.world.on_root(fetch).to(self._device)
         return None
+
+    def _keep_arrays(self, prefix: str, arrays: dict[str, np.ndarray]) -> None:
+        for name, array in arrays.items():
+            self.arrays[f"{prefix}/{name}"] = array
+
+    def _on_device(self, places: np.ndarray) -> Tensor:
+        return torch.from_numpy(places).to(self._device)

@@ -1,4 +1,4 @@
-"""The features that clients summarise: of raw inputs, of a warmed-up model, or pretrained."""
+"""The vectors that clients summarise: their raw inputs, or a network's last hidden layer."""
 
 import math
 from collections.abc import Callable
@@ -16,11 +16,14 @@ from aclmpi.models.outside import torchvision_model
 from aclmpi.models.text import BagOfWords
 
 PRETRAINED = ModelConfig(name="resnet18", pretrained="hf:timm/resnet18.a1_in1k")
+# Smaller images are enlarged to this for the pretrained network.
 PRETRAINED_SIDE = 64
+# Larger images are shrunk to this before their pixels are taken as a vector.
 MAX_RAW_SIDE = 32
 
 
 def pretrained_network(encoding: Encoding) -> nn.Module:
+    """Return the ImageNet network of `plan.features: pretrained`, which may need a download."""
     shape = encoding.input_shape
     if len(shape) != 3 or shape[0] not in (1, 3):
         raise InputError("plan.features: pretrained needs grey or colour images. Use random.")
@@ -33,20 +36,24 @@ def pretrained_network(encoding: Encoding) -> nn.Module:
 def describe(
     network: nn.Module | None, inputs: Callable[[Tensor], Tensor], rows: Tensor, encoding: Encoding
 ) -> np.ndarray:
-    """A vector for each of `rows`: its last hidden layer in `network`, or else its input."""
+    """Return a vector for each of `rows`: its last hidden layer in `network`, or else its input.
 
-    def vectors(part: Tensor) -> Tensor:
-        x = inputs(part)
-        if network is not None:
-            return representation(network, x)
-        if encoding.text:
-            return BagOfWords(encoding.text)(x)
-        if x.ndim == 4 and max(x.shape[2:]) > MAX_RAW_SIDE:
-            x = nn.functional.adaptive_avg_pool2d(x, MAX_RAW_SIDE)
-        return x.flatten(1)
+    `inputs` gives the examples at some rows, as a model takes them.
+    """
 
-    return (
-        in_batches(network or nn.Identity(), rows, math.prod(encoding.shape), vectors)
-        .to("cpu", torch.float32)
-        .numpy()
-    )
+    def describe_batch(batch: Tensor) -> Tensor:
+        if network is None:
+            return _as_vectors(inputs(batch), encoding)
+        return representation(network, inputs(batch))
+
+    vectors = in_batches(network or nn.Identity(), rows, math.prod(encoding.shape), describe_batch)
+    return vectors.to("cpu", torch.float32).numpy()
+
+
+def _as_vectors(x: Tensor, encoding: Encoding) -> Tensor:
+    if encoding.text:
+        return BagOfWords(encoding.text)(x)
+    is_large_image = x.ndim == 4 and max(x.shape[2:]) > MAX_RAW_SIDE
+    if is_large_image:
+        x = nn.functional.adaptive_avg_pool2d(x, MAX_RAW_SIDE)
+    return x.flatten(1)

@@ -5,11 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
 from aclmpi.plugins import Code, blamed
 
 ADVICE = "It needs summary(x, y) -> ndarray, and distance(a, b) -> float."
+# A distance may fall this far below 0 by rounding.
+ROUNDING = 1e-6
+
+# The user's code may put anything in a summary, even the rows themselves.
+SUMMARIES = Label("each client's summary under a plug-in divergence", Content.PER_ROW)
 
 
 def plugged_rows(
@@ -19,24 +25,36 @@ def plugged_rows(
     names: list[str],
     world: World,
 ) -> np.ndarray:
-    """Collective: the rows of this rank's clients, each of which `own` has with its examples."""
-    summaries: dict[int, Any] = {}
-    with world.agreement(), blamed(f"The divergence {name}", ADVICE):
-        found = code.find(name)
-        divergence = found() if isinstance(found, type) else found
-        for client, x, y in own:
-            summaries[client] = np.asarray(divergence.summary(x, y))
-            if summaries[client].dtype.kind not in "biuf":
-                raise TypeError("its summary is not an array of numbers")
-    everyones = {client: s for part in world.allgather(summaries) for client, s in part.items()}
-    rows = np.zeros((len(summaries), len(names)), np.float32)
-    with world.agreement(), blamed(f"The divergence {name}", ADVICE):
-        for row, (client, ours) in zip(rows, summaries.items(), strict=True):
-            for other in everyones.keys() - {client}:
-                row[other] = float(divergence.distance(ours.copy(), everyones[other].copy()))
-                if not -1e-6 <= row[other] < np.inf:
+    """Return the rows of this rank's clients in the divergence `name`. Every rank must call it.
+
+    `own` yields the number, inputs and targets of each of those clients. `names` has all clients.
+    """
+    culprit = f"The divergence {name}"
+    with world.agreement(), blamed(culprit, ADVICE):
+        plug_in = code.find(name)
+        divergence = plug_in() if isinstance(plug_in, type) else plug_in
+        own_summaries = {client: _summarise(divergence, x, y) for client, x, y in own}
+
+    all_summaries: dict[int, np.ndarray] = {}
+    for of_rank in world.aggregator.collect(SUMMARIES, own_summaries):
+        all_summaries.update(of_rank)
+
+    rows = np.zeros((len(own_summaries), len(names)), np.float32)
+    with world.agreement(), blamed(culprit, ADVICE):
+        for row, (client, ours) in zip(rows, own_summaries.items(), strict=True):
+            for other in all_summaries.keys() - {client}:
+                # As copies, since the user's code may change its arguments.
+                row[other] = float(divergence.distance(ours.copy(), all_summaries[other].copy()))
+                if not np.isfinite(row[other]) or row[other] < -ROUNDING:
                     raise InputError(
-                        f"The divergence {name} gives {row[other]} between '{names[client]}' and "
+                        f"{culprit} gives {row[other]} between '{names[client]}' and "
                         f"'{names[other]}'. A distance must be finite, and 0 or more."
                     )
     return rows.clip(0)
+
+
+def _summarise(divergence: Any, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    summary = np.asarray(divergence.summary(x, y))
+    if summary.dtype.kind not in "biuf":
+        raise TypeError("its summary is not an array of numbers")
+    return summary

@@ -1,26 +1,44 @@
-"""Judging a plan without training a network: a cross-validated linear discriminant.
+"""Judging a plan without training a network, by a cross-validated linear discriminant.
 
-A model is the class means of its weighted clients, in a space whitened by the spread within
-clients' classes. It needs only sums, so each rank passes its own examples and `total`, the
-function that adds an array over the ranks. Every rank must make the same calls.
+A model is the class means of its weighted clients, in a space that is whitened by the spread
+within the clients' classes. It needs only sums, so each rank keeps its own examples.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.sparse import csr_array
 
+from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.planning.statistics.summaries import sum_by
 
 FOLDS = 4
-SHRINKAGE = 0.1
+MIN_SHRINKAGE = 0.1  # of the covariance, towards a multiple of the identity
+# The overall covariance counts as so many examples of that within classes.
+BORROWED_EXAMPLES = 10
+# A discriminant is often too sure of itself, so its evidence is divided by the best of these.
 TEMPERATURES = (1.0, 2.0, 4.0, 8.0)
+PRIOR_COUNT = 0.5  # added to each class's examples, for its frequency
+# Losses that decide anything are rounded, so that the order of the ranks' sums cannot show.
+DIGITS = 9
+# Work is done in blocks of so many numbers of class sums, or so many examples.
 BLOCK_ENTRIES = 2**22
+BLOCK_EXAMPLES = 8192
+TINY = 1e-300
+
+SAMPLE_SIZES = Label("each client's examples in the sample", Content.SIZES)
+CLASS_COUNTS = Label("counts of the sample's examples and classes", Content.COUNTS)
+FEATURE_MOMENTS = Label("sums of random features, and of their products", Content.STATISTIC)
+HELD_OUT_LOSSES = Label("sums of a plan's cross-validated losses", Content.STATISTIC)
+
+# Adds an array over the ranks, as `Aggregator.sum` does.
+SumOverRanks = Callable[[Label, np.ndarray], np.ndarray]
 
 
-class Sample(NamedTuple):
-    """A rank's examples, in order of client."""
+@dataclass(frozen=True)
+class Sample:
+    """Some of a rank's examples, in order of client."""
 
     features: np.ndarray
     labels: np.ndarray
@@ -28,150 +46,259 @@ class Sample(NamedTuple):
     folds: np.ndarray
 
 
-class Difference(NamedTuple):
+@dataclass(frozen=True)
+class ClientMeans:
+    """Each client's mean of some values, and that mean's standard error."""
+
     mean: np.ndarray
     error: np.ndarray
 
 
-class _Fold(NamedTuple):
-    held: np.ndarray  # the examples that it scores
+@dataclass(frozen=True, kw_only=True)
+class _WhitenedFold:
+    """One fold of this rank's examples. A cell is one class of one client."""
+
+    held: np.ndarray  # the places in the sample of the examples that it scores
     points: np.ndarray  # their whitened features
-    counts: np.ndarray  # of the other examples, in each cell (a client's class)
-    sums: np.ndarray
+    counts: np.ndarray  # of the other examples, in each cell
+    sums: np.ndarray  # of their whitened features, in each cell
     spread: float  # the variance of a true class mean, in each direction
 
 
+@dataclass(frozen=True, kw_only=True)
+class _ClassSums:
+    """For some models and each class, sums over the examples, which have weights w in a model."""
+
+    models: np.ndarray
+    mass: np.ndarray  # Σ w, (models, classes)
+    squares: np.ndarray  # Σ w², (models, classes)
+    features: np.ndarray  # Σ w · features, (models, classes, width)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Discriminants:
+    """The linear discriminants of some models."""
+
+    offsets: np.ndarray  # (models, classes)
+    slopes: np.ndarray  # (models, classes, width)
+    log_frequencies: np.ndarray  # (models, classes)
+
+
+def _on_one_rank(label: Label, array: np.ndarray) -> np.ndarray:
+    return array
+
+
 class Proxy:
+    """Scores plans. Every rank must build it, with its own sample, and make the same calls."""
+
     def __init__(
         self,
         sample: Sample,
-        clients: int,
-        classes: int,
-        total: Callable[[np.ndarray], np.ndarray] = lambda array: array,
+        client_count: int,
+        class_count: int,
+        *,
+        sum_over_ranks: SumOverRanks = _on_one_rank,
     ) -> None:
-        self.sample, self.clients, self.classes, self.total = sample, clients, classes, total
-        cells, self._cell = np.unique(sample.clients * classes + sample.labels, return_inverse=True)
-        self._cell_client, self._cell_label = np.divmod(cells, classes)
-        self.sizes = total(np.bincount(sample.clients, minlength=clients))
-        self._folds = [self._fold(number) for number in range(FOLDS)]
+        self._sample = sample
+        self._client_count = client_count
+        self._class_count = class_count
+        self._sum = sum_over_ranks
+
+        keys = sample.clients * class_count + sample.labels
+        cells, self._cell_of_example = np.unique(keys, return_inverse=True)
+        self._client_of_cell, self._label_of_cell = np.divmod(cells, class_count)
+        self.sizes = self._sum(SAMPLE_SIZES, np.bincount(sample.clients, minlength=client_count))
+        self._folds = [self._whiten_fold(number) for number in range(FOLDS)]
 
     def losses(self, groups: np.ndarray, weights: csr_array) -> dict[bool, np.ndarray]:
-        """The held-out Brier loss of this rank's examples, without and with the label prior."""
-        found = np.zeros((2, len(TEMPERATURES), len(self.sample.labels)))
-        # A model of one client's own data is computed where that client is.
-        first = weights.indices[weights.indptr[:-1]]
-        alone = (np.diff(weights.indptr) == 1) & (np.bincount(groups) == 1)
-        alone &= groups[first] == np.arange(len(first))
-        per_example = csr_array(weights.multiply(1 / self.sizes))
+        """Return the held-out Brier losses of this rank's examples, by whether the label prior
+        is on. `groups` and `weights` are as in a `Plan`.
+        """
+        sample = self._sample
+        alone = _serves_one_client_alone(groups, weights)
+        example_weights = csr_array(weights.multiply(1 / self.sizes))
+        losses = np.zeros((2, len(TEMPERATURES), len(sample.labels)))
         for fold in self._folds:
-            evidence, base = np.zeros((2, len(fold.held), self.classes))
-            models = groups[self.sample.clients[fold.held]]
-            for block, statistics in self._models(fold, per_example, alone):
-                inside = np.flatnonzero(np.isin(models, block))
-                inside = inside[np.argsort(models[inside], kind="stable")]
-                ends = np.searchsorted(models[inside], block, side="right")
-                offsets, slopes, frequencies = _discriminants(*statistics, fold.spread)
-                for k, rows in enumerate(np.split(inside, ends[:-1])):
-                    evidence[rows] = fold.points[rows] @ slopes[k].T + offsets[k]
-                    base[rows] = frequencies[k]
-            labels = self.sample.labels[fold.held]
-            for with_prior, prior in enumerate((base, self._own_priors(fold))):
-                for t, temperature in enumerate(TEMPERATURES):
-                    found[with_prior, t, fold.held] = _brier(evidence / temperature + prior, labels)
-        means = self.total(found @ (1 / self.sizes[self.sample.clients]))
-        return {bool(p): found[p, means[p].round(9).argmin()] for p in range(2)}
+            evidence, model_priors = self._evidence(fold, groups, example_weights, alone)
+            labels = sample.labels[fold.held]
+            for label_prior, priors in enumerate((model_priors, self._own_priors(fold))):
+                for place, temperature in enumerate(TEMPERATURES):
+                    logits = evidence / temperature + priors
+                    losses[label_prior, place, fold.held] = _brier(logits, labels)
+
+        totals = self._sum(HELD_OUT_LOSSES, losses @ (1 / self.sizes[sample.clients]))
+        best_temperatures = totals.round(DIGITS).argmin(1)
+        return {False: losses[0, best_temperatures[0]], True: losses[1, best_temperatures[1]]}
 
     def score(self, losses: np.ndarray) -> float:
-        """The mean over clients, rounded so that the order of the sums cannot show."""
-        return round(float(self.by_client(losses).mean.mean()), 9)
+        """Return the mean over the clients of each one's mean loss."""
+        return round(float(self.by_client(losses).mean.mean()), DIGITS)
 
-    def by_client(self, values: np.ndarray) -> Difference:
-        """Each client's mean of `values`, one for each example, and its standard error."""
-        powers = [np.bincount(self.sample.clients, values**p, self.clients) for p in (1, 2)]
-        mean, square = self.total(np.array(powers, np.float64)) / self.sizes
-        variance = (square - mean**2).clip(0) / np.maximum(self.sizes - 1, 1)
-        return Difference(mean, np.sqrt(variance))
+    def by_client(self, values: np.ndarray) -> ClientMeans:
+        """Return each client's mean of `values`, which has one for each of this rank's examples."""
+        clients = self._sample.clients
+        sums = np.bincount(clients, values, self._client_count)
+        squares = np.bincount(clients, values**2, self._client_count)
+        totals = self._sum(HELD_OUT_LOSSES, np.array([sums, squares], np.float64))
+        mean, mean_square = totals / self.sizes
+        variance = (mean_square - mean**2).clip(0) / np.maximum(self.sizes - 1, 1)
+        return ClientMeans(mean, np.sqrt(variance))
 
-    def _fold(self, number: int) -> _Fold:
-        features, cells = self.sample.features, len(self._cell_client)
-        held, rest = (np.flatnonzero((self.sample.folds == number) == side) for side in (1, 0))
-        width = features.shape[1]
-        counts = np.bincount(self._cell[rest], minlength=cells).astype(np.float64)
-        sums = sum_by(self._cell[rest], features[rest], cells).astype(np.float64)
-        scaled = sums / np.sqrt(np.maximum(counts, 1))[:, None]
-        second = np.zeros((width, width))
-        for start in range(0, len(rest), 8192):
-            block = features[rest[start : start + 8192]].astype(np.float64)
-            second += block.T @ block
-        second, between = self.total(np.stack([second, scaled.T @ scaled]))
-        examples, filled = self.total(np.array([counts.sum(), np.count_nonzero(counts)]))
-        centre = self.total(sums.sum(0)) / max(examples, 1)
-        overall = second / max(examples, 1) - np.outer(centre, centre)
-        # The overall covariance stands in where too few classes have two examples in a client.
-        within = (second - between + 10 * overall) / (examples - filled + 10)
-        shrinkage = max(SHRINKAGE, width / (width + examples - filled))
-        level = max(np.trace(within) / width, 1e-5)
-        within = (1 - shrinkage) * within + shrinkage * level * np.eye(width)
-        whiten = np.linalg.inv(np.linalg.cholesky(within)).T
-        signal = np.einsum(
-            "ij,ij->", whiten, (overall - (second - between) / max(examples, 1)) @ whiten
+    def _whiten_fold(self, number: int) -> _WhitenedFold:
+        """Return one fold, whitened by the examples outside it on all ranks."""
+        features = self._sample.features
+        held = np.flatnonzero(self._sample.folds == number)
+        rest = np.flatnonzero(self._sample.folds != number)
+        cells = self._cell_of_example[rest]
+        cell_count = len(self._client_of_cell)
+        counts = np.bincount(cells, minlength=cell_count).astype(np.float64)
+        sums = sum_by(cells, features[rest], cell_count).astype(np.float64)
+
+        scaled_sums = sums / np.sqrt(np.maximum(counts, 1))[:, None]
+        own_products = np.stack([_sum_of_products(features, rest), scaled_sums.T @ scaled_sums])
+        products, between_cells = self._sum(FEATURE_MOMENTS, own_products)
+        own_counts = np.array([counts.sum(), np.count_nonzero(counts)])
+        examples, filled_cells = self._sum(CLASS_COUNTS, own_counts)
+        centre = self._sum(FEATURE_MOMENTS, sums.sum(0)) / max(examples, 1)
+
+        overall = products / max(examples, 1) - np.outer(centre, centre)
+        scatter = products - between_cells
+        whitening = _whitening(scatter, overall, freedom=examples - filled_cells)
+        between = overall - scatter / max(examples, 1)
+        signal = np.einsum("ij,ij->", whitening, between @ whitening) / features.shape[1]
+        from_sampling = filled_cells / max(examples, 1) / 2
+        return _WhitenedFold(
+            held=held,
+            points=(features[held] - centre) @ whitening,
+            counts=counts,
+            sums=(sums - counts[:, None] * centre) @ whitening,
+            spread=max(signal - from_sampling, 1e-3),
         )
-        return _Fold(
-            held,
-            (features[held] - centre) @ whiten,
-            counts,
-            (sums - counts[:, None] * centre) @ whiten,
-            max(signal / width - filled / max(examples, 1) / 2, 1e-3),
+
+    def _evidence(
+        self, fold: _WhitenedFold, groups: np.ndarray, example_weights: csr_array, alone: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return, for the held examples, their model's log likelihoods and log class priors."""
+        evidence = np.zeros((len(fold.held), self._class_count))
+        log_priors = np.zeros_like(evidence)
+        model_of_example = groups[self._sample.clients[fold.held]]
+        for sums in self._class_sums(fold, example_weights, alone):
+            fitted = _discriminants(sums, fold.spread)
+            for place, rows in enumerate(_rows_by_model(model_of_example, sums.models)):
+                evidence[rows] = fold.points[rows] @ fitted.slopes[place].T + fitted.offsets[place]
+                log_priors[rows] = fitted.log_frequencies[place]
+        return evidence, log_priors
+
+    def _class_sums(
+        self, fold: _WhitenedFold, example_weights: csr_array, alone: np.ndarray
+    ) -> Iterator[_ClassSums]:
+        """Yield the sums of the models that this rank needs, a block of models at a time."""
+        length = max(1, BLOCK_ENTRIES // (self._class_count * fold.sums.shape[1]))
+        for models in _blocks(np.flatnonzero(~alone), length):
+            own = self._own_class_sums(fold, example_weights, models)
+            yield _ClassSums(
+                models=models,
+                mass=self._sum(CLASS_COUNTS, own.mass),
+                squares=self._sum(CLASS_COUNTS, own.squares),
+                features=self._sum(FEATURE_MOMENTS, own.features),
+            )
+        # A model of one client's own data is computed where that client is, and never sent.
+        is_here = np.isin(_first_feeders(example_weights), self._client_of_cell)
+        for models in _blocks(np.flatnonzero(alone & is_here), length):
+            yield self._own_class_sums(fold, example_weights, models)
+
+    def _own_class_sums(
+        self, fold: _WhitenedFold, example_weights: csr_array, models: np.ndarray
+    ) -> _ClassSums:
+        """Return the sums of some models over this rank's examples."""
+        cell_weights = example_weights[models][:, self._client_of_cell].tocoo()
+        # A sparse matrix that adds each cell, with its weight, to its class in each model.
+        rows = cell_weights.row * self._class_count + self._label_of_cell[cell_weights.col]
+        adder = csr_array(
+            (cell_weights.data, (rows, cell_weights.col)),
+            shape=(len(models) * self._class_count, len(self._client_of_cell)),
+        )
+        shape = (len(models), self._class_count)
+        return _ClassSums(
+            models=models,
+            mass=(adder @ fold.counts).reshape(shape),
+            squares=(adder.power(2) @ fold.counts).reshape(shape),
+            features=(adder @ fold.sums).reshape(*shape, -1),
         )
 
-    def _models(
-        self, fold: _Fold, per_example: csr_array, alone: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, tuple[np.ndarray, np.ndarray, np.ndarray]]]:
-        """Blocks of models, and for each class Σw, Σw² and Σw·features over its examples."""
-        width = fold.sums.shape[1]
-        length = max(1, BLOCK_ENTRIES // (self.classes * width))
-        here = np.isin(per_example.indices[per_example.indptr[:-1]], self._cell_client)
-        for shared, models in (
-            (True, np.flatnonzero(~alone)),
-            (False, np.flatnonzero(alone & here)),
-        ):
-            for start in range(0, len(models), length):
-                block = models[start : start + length]
-                cells = per_example[block][:, self._cell_client].tocoo()
-                places = (cells.row * self.classes + self._cell_label[cells.col], cells.col)
-                shape = (len(block) * self.classes, len(self._cell_client))
-                adder = csr_array((cells.data, places), shape=shape)
-                parts = [adder @ fold.counts, adder.power(2) @ fold.counts, adder @ fold.sums]
-                mass, squares, sums = (self.total(part) if shared else part for part in parts)
-                by_class = (len(block), self.classes)
-                yield (
-                    block,
-                    (
-                        mass.reshape(by_class),
-                        squares.reshape(by_class),
-                        sums.reshape(*by_class, -1),
-                    ),
-                )
-
-    def _own_priors(self, fold: _Fold) -> np.ndarray:
-        counts = np.zeros((self.clients, self.classes))
-        counts[self._cell_client, self._cell_label] = fold.counts
-        return np.log(counts[self.sample.clients[fold.held]] + 0.5)
+    def _own_priors(self, fold: _WhitenedFold) -> np.ndarray:
+        """Return the label prior of each held example's client, from that client's other folds."""
+        counts = np.zeros((self._client_count, self._class_count))
+        counts[self._client_of_cell, self._label_of_cell] = fold.counts
+        return np.log(counts[self._sample.clients[fold.held]] + PRIOR_COUNT)
 
 
-def _discriminants(
-    mass: np.ndarray, squares: np.ndarray, sums: np.ndarray, spread: float
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Offsets, slopes and log class frequencies. A mean of few examples is shrunk towards 0."""
-    examples = mass**2 / np.maximum(squares, 1e-300)
-    kept = examples * spread / (1 + examples * spread)
-    slopes = sums * (kept / np.maximum(mass, 1e-300))[..., None]
-    offsets = -np.einsum("kcd,kcd->kc", slopes, slopes) / 2
-    whole = mass.sum(1, keepdims=True) / np.maximum(squares.sum(1, keepdims=True), 1e-300)
-    return offsets, slopes, np.log(mass * whole + 0.5)
+def _first_feeders(weights: csr_array) -> np.ndarray:
+    """Return the first client that has weight in each model."""
+    return weights.indices[weights.indptr[:-1]]
+
+
+def _serves_one_client_alone(groups: np.ndarray, weights: csr_array) -> np.ndarray:
+    """Return, for each model, whether one client is both its only feeder and its only user."""
+    has_one_feeder = np.diff(weights.indptr) == 1
+    has_one_user = np.bincount(groups) == 1
+    feeder_is_user = groups[_first_feeders(weights)] == np.arange(weights.shape[0])
+    return has_one_feeder & has_one_user & feeder_is_user
+
+
+def _blocks(items: np.ndarray, length: int) -> list[np.ndarray]:
+    return [items[start : start + length] for start in range(0, len(items), length)]
+
+
+def _rows_by_model(model_of_example: np.ndarray, models: np.ndarray) -> list[np.ndarray]:
+    """Return the places of the examples of each of `models`, which are in ascending order."""
+    rows = np.flatnonzero(np.isin(model_of_example, models))
+    rows = rows[np.argsort(model_of_example[rows], kind="stable")]
+    ends = np.searchsorted(model_of_example[rows], models, side="right")
+    return np.split(rows, ends[:-1])
+
+
+def _sum_of_products(features: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return Σ x xᵀ over these rows of `features`, in float64."""
+    width = features.shape[1]
+    total = np.zeros((width, width))
+    for block_rows in _blocks(rows, BLOCK_EXAMPLES):
+        block = features[block_rows].astype(np.float64)
+        total += block.T @ block
+    return total
+
+
+def _whitening(scatter: np.ndarray, overall: np.ndarray, *, freedom: float) -> np.ndarray:
+    """Return the matrix that makes the covariance within cells the identity.
+
+    The `overall` covariance stands in where too few classes have two examples in one client.
+    """
+    width = len(scatter)
+    within = (scatter + BORROWED_EXAMPLES * overall) / (freedom + BORROWED_EXAMPLES)
+    shrinkage = max(MIN_SHRINKAGE, width / (width + freedom))
+    mean_variance = max(np.trace(within) / width, 1e-5)
+    within = (1 - shrinkage) * within + shrinkage * mean_variance * np.eye(width)
+    return np.linalg.inv(np.linalg.cholesky(within)).T
+
+
+def _discriminants(sums: _ClassSums, spread: float) -> _Discriminants:
+    """Return the models' discriminants. A class mean of few examples is shrunk towards 0."""
+    effective_examples = sums.mass**2 / np.maximum(sums.squares, TINY)
+    kept = effective_examples * spread / (1 + effective_examples * spread)
+    slopes = sums.features * (kept / np.maximum(sums.mass, TINY))[..., None]
+
+    total_mass = sums.mass.sum(1, keepdims=True)
+    examples_per_mass = total_mass / np.maximum(sums.squares.sum(1, keepdims=True), TINY)
+    return _Discriminants(
+        offsets=-np.einsum("kcd,kcd->kc", slopes, slopes) / 2,
+        slopes=slopes,
+        log_frequencies=np.log(sums.mass * examples_per_mass + PRIOR_COUNT),
+    )
 
 
 def _brier(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return the squared distance of each example's probabilities from its one-hot label."""
     odds = np.exp(logits - logits.max(1, keepdims=True, initial=-np.inf))
     probabilities = odds / odds.sum(1, keepdims=True)
-    return np.square(probabilities).sum(1) - 2 * probabilities[np.arange(len(labels)), labels] + 1
+    of_true_label = probabilities[np.arange(len(labels)), labels]
+    return np.square(probabilities).sum(1) - 2 * of_true_label + 1
