@@ -10,7 +10,7 @@ import pytest
 from tables import HEADER, as_text, loaded, patients, same_as_clean, save
 
 from aclmpi import InputError
-from aclmpi.data.table import sheets
+from aclmpi.data.table import limits
 
 ROWS = patients()
 CLEAN = as_text(ROWS)
@@ -259,7 +259,7 @@ def test_a_clients_split_does_not_depend_on_the_others():
 )
 def test_input_past_a_limit_is_refused(monkeypatch, limit, word):
     Path("t.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
-    monkeypatch.setattr(sheets, limit, 1500 if word == "bytes" else 5)
+    monkeypatch.setattr(limits, limit, 1500 if word == "bytes" else 5)
     with pytest.raises(InputError, match=f"has over .* {word}"):
         loaded(path="t.csv.gz")
 

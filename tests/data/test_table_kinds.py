@@ -13,7 +13,7 @@ from tables import DATA, HEADER, as_text, loaded, patients, same_as_clean, save
 
 import aclmpi
 from aclmpi import InputError
-from aclmpi.data.table import sheets
+from aclmpi.data.table import limits
 
 ROWS = patients()
 QUICK = {"methods": "centralized", "train": {"steps": 30}}
@@ -184,7 +184,7 @@ def test_an_endless_line_is_refused(line, count, message):
 
 def test_parquet_that_unpacks_to_too_much_is_refused(monkeypatch):
     pd.DataFrame({"hospital": ["x" * 1000] * 5000, "outcome": 1}).to_parquet("t.parquet")
-    monkeypatch.setattr(sheets, "MAX_BYTES", 10 * os.path.getsize("t.parquet"))
+    monkeypatch.setattr(limits, "MAX_BYTES", 10 * os.path.getsize("t.parquet"))
     with pytest.raises(InputError, match=r"has over .* bytes"):
         loaded(path="t.parquet")
 

@@ -1,4 +1,18 @@
-"""`source: table`: one file with a client column, or a folder with a file for each client."""
+"""`source: table`: one file with a client column, or a folder with a file for each client.
+
+`source.load` is the place to start reading. A table goes through these stages:
+
+    a file as text       files, which picks delimited, workbooks or parquet; rows, sheets, limits
+    cells as values      columns, which uses numbers, categories and cells
+    rows as clients      layouts, client_rows; examples, for which rows count; headers
+    what is predicted    outcomes; found by inference, or in a private run by declared
+    training or test     splitting, subjects
+    the features         profiling, with column_kinds and spellings; or declared
+    clients' examples    assembly, features
+
+`leaks` warns of columns that would flatter the scores. `new_rows` reads a further table as a
+finished run read its own.
+"""
 
 from aclmpi.data.table.new_rows import read_new
 from aclmpi.data.table.source import load

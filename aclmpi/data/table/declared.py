@@ -1,44 +1,101 @@
-"""A table's target and features as `privacy.schema` declares them, with no look at any cell."""
+"""A table's outcome and features as `privacy.schema` declares them, with no look at any cell."""
+
+from dataclasses import dataclass
 
 from aclmpi.config import DataConfig
-from aclmpi.data.names import column_key, value_key
-from aclmpi.data.schema import Range, Schema
+from aclmpi.data.names import value_key
+from aclmpi.data.schema import Schema
+from aclmpi.data.table.categories import MISSING_KEY
 from aclmpi.data.table.features import Feature
+from aclmpi.data.table.inference import is_listed_as_categorical
 from aclmpi.data.table.outcomes import Outcome
 from aclmpi.tasks.registry import configured_task, inferred_task
 from aclmpi.tasks.task import Task
 
+# The inputs to which the ends of a number's declared range are scaled.
+INPUT_RANGE = (-1, 1)
 
-def declared_task(schema: Schema, config: DataConfig) -> type[Task] | None:
-    """Return the task that the config and the schema imply; None if the label has no entry."""
+
+@dataclass(frozen=True, kw_only=True)
+class Declaration:
+    """What the schema says of a table."""
+
+    outcome: Outcome
+    features: list[Feature]
+
+
+def with_declared_task(config: DataConfig, schema: Schema) -> DataConfig:
+    """Return the config with the task that the schema implies, so that no cell decides it.
+
+    If the label has no entry, the config stays as it is, and `read_declaration` will ask for one.
+    """
+    if (config.label or "") not in schema:
+        return config
+    return config.model_copy(update={"task": _declared_task(schema, config).name})
+
+
+def read_declaration(
+    schema: Schema, columns: dict[str, str], config: DataConfig, *, needs_words: bool
+) -> Declaration:
+    """Return the outcome, and a feature for each of the `columns`, which are names by key.
+
+    Raises an InputError that lists the entries that the schema lacks. With `needs_words`, the
+    column of text needs one too, since its vocabulary cannot be learnt from the data.
+    """
+    _require_entries(schema, columns, config, needs_words=needs_words)
+    features = [
+        _declared_feature(schema, config, key=key, name=name)
+        for key, name in sorted(columns.items())
+    ]
+    return Declaration(outcome=_declared_outcome(schema, config), features=features)
+
+
+def _require_entries(
+    schema: Schema, columns: dict[str, str], config: DataConfig, *, needs_words: bool
+) -> None:
+    label = config.label or ""
+    text = config.text or ""
+    hints = dict.fromkeys(columns.values(), "[lowest, highest], or its categories")
+    hints[label] = "[0, longest]" if config.event else "its classes, or [lowest, highest]"
+    if needs_words:
+        hints[text] = "the words to look for"
+    schema.require(hints, [*config.roles, *config.ignore, text])
+
+
+def _declared_task(schema: Schema, config: DataConfig) -> type[Task]:
+    """Return the task that the config names, or else the one that the label's entry implies."""
     label = config.label or ""
     task = configured_task(config)
-    if task or label not in schema:
+    if task:
         return task
-    if column_key(label) in map(column_key, config.categorical):
+    if is_listed_as_categorical(label, config):
         return inferred_task(from_numbers=False)
     return schema.task(label)
 
 
-def declared(
-    schema: Schema, columns: dict[str, str], config: DataConfig, words: bool
-) -> tuple[Outcome, Range | None, list[Feature]]:
-    """A number's range becomes −1 to 1. With `words`, the text needs a vocabulary too."""
-    label, task = config.label or "", declared_task(schema, config)
-    needed = dict.fromkeys(columns.values(), "[lowest, highest], or its categories")
-    needed[label] = "[0, longest]" if config.event else "its classes, or [lowest, highest]"
-    needed |= {config.text or "": "the words to look for"} if words else {}
-    schema.require(needed, [*config.roles, *config.ignore, config.text or ""])
-    listed, features = set(map(column_key, config.categorical)), []
-    for key, name in sorted(columns.items()):
-        if schema.range(name) and key not in listed:
-            low, high = schema.needed_range(name)
-            features.append(Feature(key, name, (low + high) / 2, (high - low) / 2, flagged=True))
-        else:
-            keys = {"", *(value_key(value, config.match_case) for value in schema.values(name))}
-            features.append(Feature(key, name, categories=sorted(keys)))
-    assert task  # the label has an entry by now
+def _declared_feature(schema: Schema, config: DataConfig, *, key: str, name: str) -> Feature:
+    """Return a column's feature. It allows for missing values, since it cannot look for any."""
+    if schema.range(name) and not is_listed_as_categorical(name, config):
+        low, high = schema.needed_range(name)
+        return Feature(
+            key=key, name=name, mean=(low + high) / 2, std=(high - low) / 2, flagged=True
+        )
+    keys = {value_key(value, match_case=config.match_case) for value in schema.values(name)}
+    return Feature(key=key, name=name, categories=sorted(keys | {MISSING_KEY}))
+
+
+def _declared_outcome(schema: Schema, config: DataConfig) -> Outcome:
+    label = config.label or ""
+    task = _declared_task(schema, config)
     if task.has_classes:
-        return Outcome(task, *schema.classes(label, config.match_case)), None, features
-    ends = schema.needed_range(label)
-    return Outcome(task, [], [], size=max(map(abs, ends))), ends, features
+        keys, labels = schema.classes(label, match_case=config.match_case)
+        return Outcome(
+            task=task,
+            class_keys=keys,
+            class_labels=labels,
+            unknown_class_advice=(
+                ", a class that privacy.schema lacks. List it, or correct the cell."
+            ),
+        )
+    low, high = schema.needed_range(label)
+    return Outcome(task=task, magnitude=max(abs(low), abs(high)), declared_range=(low, high))

@@ -1,4 +1,4 @@
-"""A table's file, read as the kind of file that it is."""
+"""Telling which kind of file a table is in, and handing it to the reader for that kind."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -6,33 +6,55 @@ from pathlib import Path
 from aclmpi.config import DataConfig
 from aclmpi.data.names import column_key
 from aclmpi.data.sources.folders import file_size
-from aclmpi.data.sources.formats import opened
-from aclmpi.data.table import sheets
+from aclmpi.data.sources.reading import open_decompressed
+from aclmpi.data.table import limits
 from aclmpi.data.table.delimited import read_delimited
 from aclmpi.data.table.parquet import read_parquet
+from aclmpi.data.table.sheets import Sheet, SheetRequest
 from aclmpi.data.table.workbooks import read_workbook
 
-WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
-SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".data", ".parquet", *WORKBOOKS)
+TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".data")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".parquet", *WORKBOOK_SUFFIXES)
+
+# A file's first bytes, which tell its kind even where its name does not.
+SIGNATURE_BYTES = 4
+PARQUET_SIGNATURE = b"PAR1"
+ZIP_SIGNATURE = b"PK\x03\x04"  # .xlsx, .xlsm and .ods
+OLD_EXCEL_SIGNATURE = b"\xd0\xcf\x11\xe0"  # .xls
 
 
 def table_stem(path: Path) -> str | None:
-    """A table file's name without its endings, or None for another kind of file."""
-    plain = path.with_suffix("") if path.suffix.lower() == ".gz" else path
-    return plain.stem if plain.suffix.lower() in SUFFIXES else None
+    """Return "Oslo" for a table's file such as Oslo.csv.gz, and None for any other kind of file."""
+    uncompressed = path.with_suffix("") if path.suffix.lower() == ".gz" else path
+    if uncompressed.suffix.lower() not in TABLE_SUFFIXES:
+        return None
+    return uncompressed.stem
 
 
 def read_sheet(
-    path: Path, expected: Sequence[str], wanted: Callable[[str], bool], config: DataConfig
-) -> sheets.Sheet:
-    request = sheets.Request(set(map(column_key, expected)), wanted, config.header, config.sheet)
+    path: Path, config: DataConfig, *, expected: Sequence[str], is_wanted: Callable[[str], bool]
+) -> Sheet:
+    """Return the table in a file of any kind, or in a folder of Parquet parts, as text.
+
+    The header is found by the `expected` names of columns. `is_wanted` says, of a column's key,
+    whether its cells are needed.
+    """
+    request = SheetRequest(
+        expected={column_key(name) for name in expected},
+        is_wanted=is_wanted,
+        has_header=config.header,
+        worksheet=config.sheet,
+    )
     if path.is_dir():
         return read_parquet(path, request)
-    sheets.within(path, file_size(path), sheets.MAX_BYTES, "bytes")
-    with opened(path) as file:
-        magic = file.read(4)
-    if magic == b"PAR1" or path.suffix.lower() == ".parquet":
+
+    limits.check_bytes(path, file_size(path))
+    with open_decompressed(path) as file:
+        signature = file.read(SIGNATURE_BYTES)
+    suffix = path.suffix.lower()
+    if signature == PARQUET_SIGNATURE or suffix == ".parquet":
         return read_parquet(path, request)
-    if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0") or path.suffix.lower() in WORKBOOKS:
+    if signature in (ZIP_SIGNATURE, OLD_EXCEL_SIGNATURE) or suffix in WORKBOOK_SUFFIXES:
         return read_workbook(path, request)
     return read_delimited(path, request)

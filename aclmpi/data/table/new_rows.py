@@ -1,4 +1,4 @@
-"""A further table, read as a run read its own."""
+"""Reading a further table as a finished run read its own, to predict or to add a client."""
 
 from pathlib import Path
 
@@ -8,55 +8,109 @@ from aclmpi.config import DataConfig
 from aclmpi.data.clients import SourceOverrides
 from aclmpi.data.features.encoding import Encoding, NewData
 from aclmpi.data.names import column_key
-from aclmpi.data.table.features import Feature, Table
+from aclmpi.data.table.columns import Table
+from aclmpi.data.table.examples import drop_unlabelled_rows, ends_in_totals, read_client_column
+from aclmpi.data.table.features import Feature, encode_rows
 from aclmpi.data.table.files import read_sheet
-from aclmpi.data.table.outcomes import Outcome, labelled_rows
-from aclmpi.data.table.source import client_words, ends_in_totals
+from aclmpi.data.table.outcomes import Outcome
+from aclmpi.data.table.sheets import Sheet
 from aclmpi.errors import InputError, listing
+
+MAX_LABELS_SHOWN = 10
 
 
 def read_new(
     path: Path, config: DataConfig, encoding: Encoding, labelled: bool, given: SourceOverrides
 ) -> NewData:
+    """Return the rows of a table as the run's inputs, with their targets if `labelled`."""
     features = [Feature(**stored) for stored in encoding.reader["features"]]
-    config = config.model_copy(update={"sheet": None})
-    needed = [feature.name for feature in features] + ([config.text] if config.text else [])
-    roles = [config.client, *([config.label, config.event] if labelled else [])]
-    wanted = {column_key(name) for name in (*needed, *roles) if name}
-    sheet = read_sheet(path, needed, wanted.__contains__, config)
-    for name in needed:
-        sheet.require(name, "a feature of the run")
-    # Every row gets a prediction, unless "Total" stands in place of its client or a number.
-    strict = [f.name for f in features if f.categories is None] + [config.client or ""]
-    unusable = sheet.totals in {column_key(name) for name in strict if name}
-    if (ends_in_totals(sheet, config) if labelled else unusable) and len(sheet.lines) > 1:
-        sheet = sheet.without_totals()
-    y, reader, task = None, encoding.reader, encoding.task
+    config = config.model_copy(update={"sheet": None})  # that was the training workbook's sheet
+    sheet = _read_needed_columns(path, config, features, labelled=labelled)
+
     if labelled:
-        sheet = labelled_rows(sheet, config, type(task))
-    table = Table(sheet, config, reader.get("decimal", ""))
+        has_totals = ends_in_totals(sheet, config)
+    else:
+        has_totals = _ends_in_unusable_totals(sheet, config, features)
+    if has_totals and sheet.row_count > 1:
+        sheet = sheet.drop_totals_row()
     if labelled:
-        size = task.typical_size
-        keys, percent = reader["label_keys"], reader.get("label_percent")
-        y = Outcome(type(task), keys, encoding.labels, percent, size).of(table)
-        if encoding.labels and (y < 0).any():
-            raise sheet.fault(
-                column_key(config.label or ""),
-                y.argmin(),
-                f", and the run knows the labels {listing(encoding.labels, 10)}. Correct or "
-                "remove that row, or train again.",
-            )
-    x, unseen = table.encoded(features, np.arange(len(sheet.lines)), given.text or encoding.text)
-    notes = sheet.notes + [
+        sheet = drop_unlabelled_rows(sheet, config, type(encoding.task))
+
+    table = Table(sheet, config, training_mark=encoding.reader.get("decimal"))
+    targets = _stored_outcome(encoding).read_targets(table) if labelled else None
+    encoded = encode_rows(
+        table, np.arange(sheet.row_count), features=features, text=given.text or encoding.text
+    )
+    clients, client_notes = _read_client_names(sheet, config)
+    return NewData(
+        x=encoded.inputs,
+        y=targets,
+        kind="line",
+        ids=sheet.lines.tolist(),
+        clients=clients,
+        notes=[*sheet.notes, *_unseen_notes(encoded.unseen), *client_notes],
+    )
+
+
+def _read_needed_columns(
+    path: Path, config: DataConfig, features: list[Feature], *, labelled: bool
+) -> Sheet:
+    """Return the sheet with only the columns that the run uses. It must have every input."""
+    inputs = [feature.name for feature in features]
+    if config.text:
+        inputs.append(config.text)
+    others = [config.client]
+    if labelled:
+        others += [config.label, config.event]
+    wanted = {column_key(name) for name in [*inputs, *others] if name}
+
+    sheet = read_sheet(path, config, expected=inputs, is_wanted=lambda key: key in wanted)
+    for name in inputs:
+        sheet.require_column(name, "a feature of the run")
+    return sheet
+
+
+def _ends_in_unusable_totals(sheet: Sheet, config: DataConfig, features: list[Feature]) -> bool:
+    """Return whether "Total" stands in place of the last row's client, or of one of its numbers.
+
+    Any other row gets a prediction, since "Total" may be a category.
+    """
+    strict_columns = {column_key(feature.name) for feature in features if feature.is_number}
+    if config.client:
+        strict_columns.add(column_key(config.client))
+    return sheet.totals_column in strict_columns
+
+
+def _stored_outcome(encoding: Encoding) -> Outcome:
+    """Return the outcome that the run was trained on."""
+    known_labels = listing(encoding.labels, MAX_LABELS_SHOWN)
+    return Outcome(
+        task=type(encoding.task),
+        class_keys=encoding.reader["label_keys"],
+        class_labels=encoding.labels,
+        unknown_class_advice=(
+            f", and the run knows the labels {known_labels}. Correct or remove that row, "
+            "or train again."
+        ),
+        percent=encoding.reader.get("label_percent"),
+        magnitude=encoding.task.typical_size,
+    )
+
+
+def _read_client_names(sheet: Sheet, config: DataConfig) -> tuple[np.ndarray | None, list[str]]:
+    """Return each row's client, or None unless every row names one; and notes for the user."""
+    if not config.client or column_key(config.client) not in sheet.columns:
+        return None, []
+    try:
+        column = read_client_column(sheet, config)
+    except InputError:
+        return None, [f"Column '{config.client}' has empty cells, so it names no clients."]
+    return np.array(column.texts, object)[column.codes], []
+
+
+def _unseen_notes(unseen: dict[str, set[str]]) -> list[str]:
+    return [
         f"In '{name}', training did not see {listing(sorted(values))}, or too seldom: counted as "
         "no category."
         for name, values in unseen.items()
     ]
-    clients = None
-    if config.client and column_key(config.client) in sheet.columns:
-        try:
-            column = client_words(sheet, config)
-            clients = np.array(column.spellings, object)[column.codes]
-        except InputError:
-            notes.append(f"Column '{config.client}' has empty cells, so it names no clients.")
-    return NewData(x, y, "line", sheet.lines.tolist(), clients, notes)

@@ -1,340 +1,243 @@
-"""A table's rows as clients, each split into training and test examples."""
+"""Loading a table as clients, each with training and test examples. `load` has all the steps."""
 
-import dataclasses
 import time
-import zlib
-from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 
 from aclmpi.config import DataConfig
-from aclmpi.data.clients import (
-    Client,
-    LoadedClients,
-    Reader,
-    SourceOverrides,
-    Tested,
-    check_client_count,
-    held_out,
-)
+from aclmpi.data.clients import LoadedClients, Reader, SourceOverrides, TextEncoder
 from aclmpi.data.features.vocabulary import Vocabulary, learn_vocabulary
-from aclmpi.data.names import column_key, natural_order, value_key
-from aclmpi.data.sources.folders import Entry, file_size, share_out, visible
-from aclmpi.data.table import subjects
-from aclmpi.data.table.cells import Words, usual_spellings, words
-from aclmpi.data.table.declared import declared, declared_task
-from aclmpi.data.table.features import Share, Table
-from aclmpi.data.table.files import read_sheet, table_stem
+from aclmpi.data.table.assembly import ClientAssembler
+from aclmpi.data.table.client_rows import ClientRows, SplitRows
+from aclmpi.data.table.declared import INPUT_RANGE, read_declaration, with_declared_task
+from aclmpi.data.table.features import Feature
+from aclmpi.data.table.headers import collect_headers, find_feature_columns
+from aclmpi.data.table.inference import infer_outcome
+from aclmpi.data.table.layouts import find_layout
 from aclmpi.data.table.leaks import leak_notes
-from aclmpi.data.table.outcomes import find_outcome, labelled_rows
-from aclmpi.data.table.parquet import parts_of
-from aclmpi.data.table.profiling import Part, choose_features, spelling_notes
-from aclmpi.data.table.sheets import Sheet
-from aclmpi.distributed.placement import place
+from aclmpi.data.table.outcomes import Outcome
+from aclmpi.data.table.profiling import choose_features
+from aclmpi.data.table.splitting import RowSplitter
+from aclmpi.data.table.subjects import check_subjects_on_one_side, reserve_for_training
+from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
-from aclmpi.seeding import stream
-from aclmpi.storage.files import checksum
-from aclmpi.tasks.registry import configured_task
 
-MAX_VALUES = 2**30
+ROW_COUNT = Label("the number of rows that a rank holds", Content.SIZES)
+DECIMAL_MARKS = Label("the decimal marks that a file's cells prove", Content.STATISTIC)
+FILE_NOTES = Label("notes on reading a file, with the lines that were skipped", Content.PER_ROW)
+COLUMNS_WITH_UNSEEN = Label("the columns with a rare or unseen category", Content.STATISTIC)
+
+MAX_VALUES_PER_RANK = 2**30
+# How many tokens of a text are read, where the data may not decide and `data.tokens` does not.
 DECLARED_TOKENS = 64
-TRAIN_WORDS = ("train", "training", "false", "no", "0")
-TEST_WORDS = ("test", "testing", "true", "yes", "1")
-
-
-class Layout(NamedTuple):
-    names: list[str]
-    owners: np.ndarray
-    movable: np.ndarray | bool
-    shares: Callable[[np.ndarray], list[Share]]  # the rows of the clients with some numbers
-    notes: list[str]
+MAX_FILE_NOTES = 10
 
 
 def load(config: DataConfig, seed: int, world: World, given: SourceOverrides) -> LoadedClients:
-    assert config.path and config.label
-    schema = given.schema
-    task = declared_task(schema, config) if schema else None
-    if task:
-        config = config.model_copy(update={"task": task.name})
-    in_folder = any(world.public.allgather(_holds_clients(config)))
-    names, owners, movable, rows_of, notes = (_from_folder if in_folder else _from_file)(
-        config, world
-    )
+    """Return this rank's clients of the table at `data.path`. Every rank must call it."""
+    if given.schema:
+        config = with_declared_task(config, given.schema)
+
+    # Read this rank's rows.
+    layout = find_layout(config, world)
+    notes = list(layout.notes)
     began = time.perf_counter()
     with world.agreement():
-        shares = rows_of(np.flatnonzero(owners == world.rank))
-    seconds = time.perf_counter() - began
-    sheets = [table.sheet for table, *_ in shares]
-    candidates, ends = _feature_columns(sheets, config, world.public), None
-    if schema:
-        outcome, ends, features = declared(
-            schema, candidates, config, bool(config.text) > bool(given.text)
-        )
+        own_rows = layout.rows.read(np.flatnonzero(layout.owners == world.rank))
+    read_seconds = time.perf_counter() - began
+    headers = collect_headers([held.sheet for held in own_rows], world)
+    columns = find_feature_columns(headers, config)
+
+    # Settle what is predicted, which the split needs.
+    declaration = None
+    if given.schema:
+        needs_words = bool(config.text) and given.text is None
+        declaration = read_declaration(given.schema, columns, config, needs_words=needs_words)
+        outcome = declaration.outcome
     else:
-        outcome = find_outcome(shares, config, world, notes)
-    needed = subjects.needed_for_training(shares, config, seed, world) if config.subject else []
+        outcome, outcome_notes = infer_outcome(own_rows, config, world)
+        notes += outcome_notes
 
-    def targets(share: Share) -> np.ndarray:
-        y = outcome.of(share[0])
-        if schema and outcome.keys and (y < 0).any():
-            problem = ", a class that privacy.schema lacks. List it, or correct the cell."
-            raise share[0].sheet.fault(column_key(config.label or ""), y.argmin(), problem)
-        return y[share[1]]
+    splitter = RowSplitter(
+        config=config,
+        seed=seed,
+        outcome=outcome,
+        client_names=layout.names,
+        reserved_subjects=reserve_for_training(own_rows, config, seed, world),
+        private=given.private,
+    )
+    split_rows = _split_own_rows(own_rows, splitter, world)
 
-    def split_keys(share: Share) -> np.ndarray | None:
-        if not config.subject:
-            return None
-        drawn = subjects.split_keys(share, config, seed)
-        return drawn + np.isin(drawn, needed)  # past every bound
+    # Settle what it is predicted from, which only the training rows may decide.
+    if declaration:
+        features = declaration.features
+    else:
+        features, feature_notes = choose_features(split_rows, columns, config, world)
+        notes += feature_notes
+    notes += leak_notes(
+        split_rows,
+        world,
+        outcome=outcome,
+        columns=columns,
+        features=features,
+        has_subjects=bool(config.subject),
+    )
+    text, text_notes = _choose_text_encoder(split_rows, config, world, given)
+    notes += text_notes
+    _check_inputs_fit(split_rows, world, features=features, text=text)
 
-    def split(share: Share) -> Part:
-        if config.test_column or (drawn := split_keys(share)) is None:
-            return Part(
-                *share, ~_test_rows(share, targets(share), names, config, seed, given.private)
-            )
-        return Part(*share, drawn >= config.test_share)
-
-    with world.agreement():
-        parts, own_targets = [split(share) for share in shares], list(map(targets, shares))
-    if config.subject and config.test_column:
-        subjects.check_sides(shares, [~part.training for part in parts], config, world)
-    if not schema:
-        features, found = choose_features(parts, candidates, config, world.public)
-        notes += found
-    if not world.sealed:
-        classes = outcome.task.coarse_classes(own_targets, len(outcome.keys), world)
-        notes += leak_notes(parts, *classes, candidates, features, config.subject, world)
-    text = given.text
-    if config.text and not text:
-        if schema:
-            text = Vocabulary.of(schema.values(config.text), config.tokens or DECLARED_TOKENS)
-        else:
-            text = _vocabulary(parts, config, world.public, notes)
-    width = sum(feature.width for feature in features) + (text.length if text else 0)
-    if world.public.max(np.array([sum(len(part.rows) for part in parts)]))[0] * width > MAX_VALUES:
-        raise InputError(
-            f"With {width:,} inputs a row, a rank would hold over {MAX_VALUES:,} values. "
-            "Use more ranks, or list columns with many categories in data.ignore."
-        )
-
-    tested: list[Tested] = []
-    unseen: set[str] = set()
-
-    def encoded(part: Part) -> list[Client]:
-        order, clients = np.lexsort((~part.training, part.clients)), []
-        rows, training = part.rows[order], part.training[order]
-        x, strangers = part.table.encoded(features, rows, text)
-        y, drawn, sheet = targets(part[:3])[order], split_keys(part[:3]), part.table.sheet
-        weights = np.zeros(0) if drawn is None else subjects.row_shares(part[:3], config)
-        unseen.update(strangers)
-        numbers, starts, sizes = np.unique(
-            part.clients[order], return_index=True, return_counts=True
-        )
-        for number, start, end in zip(numbers, starts, starts + sizes, strict=True):
-            cut = start + training[start:end].sum()
-            trained, tests = order[start:cut], order[cut:end]
-            own = () if drawn is None else (drawn[trained], drawn[tests], weights[trained])
-            clients.append(Client(x[start:cut], y[start:cut], x[cut:end], y[cut:end], *own))
-            tested.append((int(number), sheet.path.name, sheet.lines[rows[cut:end]]))
-        return clients
-
+    # Make the examples.
+    assembler = ClientAssembler(
+        config=config, rows=layout.rows, splitter=splitter, features=features, text=text
+    )
     began = time.perf_counter()
     with world.agreement():
-        clients = [client for part in parts for client in encoded(part)]
-    read = Reader(
-        lambda numbers: [client for share in rows_of(numbers) for client in encoded(split(share))],
-        seconds + time.perf_counter() - began,
-    )
-    reader = {"features": [dataclasses.asdict(f) for f in features], "label_keys": outcome.keys}
-    reader |= {} if outcome.percent is None else {"label_percent": outcome.percent}
-    reader |= {"text": dataclasses.asdict(text)} if isinstance(text, Vocabulary) else {}
-    if not world.sealed:
-        marks = world.allgather(set().union(*(table.proven_marks for table, *_ in shares)))
-        reader |= {"decimal": mark} if len(mark := "".join(set().union(*marks))) == 1 else {}
-        notes = _with_reading_notes(notes, sheets, unseen, world)
+        assembled = assembler.assemble(split_rows)
+    read_seconds += time.perf_counter() - began
+
+    decimal_mark = _find_decimal_mark(own_rows, world)
+    file_notes = _collect_file_notes(own_rows, world)
+    unseen_notes = _collect_unseen_notes(assembled.columns_with_unseen, world)
     return LoadedClients(
-        names,
-        owners,
-        clients,
-        read,
-        movable,
-        outcome.labels or None,
-        outcome.task,
+        names=layout.names,
+        owners=layout.owners,
+        clients=assembled.clients,
+        read=Reader(assembler.read, seconds=read_seconds),
+        movable=layout.movable,
+        labels=outcome.class_labels or None,
+        task=outcome.task,
         scaled=True,
-        levels=(-1, 1) if schema else None,
-        ends=ends,
-        reader=reader,
-        notes=notes,
-        tested=list(tested),
+        levels=INPUT_RANGE if declaration else None,
+        ends=outcome.declared_range,
+        reader=_reading_rules(outcome, features, text=text, decimal_mark=decimal_mark),
+        notes=file_notes + notes + unseen_notes,
+        tested=assembled.tested,
     )
 
 
-def _with_reading_notes(
-    notes: list[str], sheets: list[Sheet], unseen: set[str], world: World
-) -> list[str]:
-    first = sorted(
-        set().union(*world.allgather({note for sheet in sheets for note in sheet.notes}))
-    )
-    first[10:] = [f"{len(first) - 10} more such notes are not shown."] * (len(first) > 10)
-    columns = sorted(set().union(*world.allgather(unseen)))
-    last = f"In {listing(columns)}, test values that training did not see, or too seldom, count as "
-    return [*first, *notes, *[f"{last}no category."] * bool(columns)]
+def _split_own_rows(
+    own_rows: Sequence[ClientRows], splitter: RowSplitter, world: World
+) -> list[SplitRows]:
+    """Split this rank's rows, and check a split that the user made. Every rank must call it."""
+    with world.agreement():
+        split_rows = [splitter.split(held) for held in own_rows]
+    if splitter.config.subject and splitter.config.test_column:
+        check_subjects_on_one_side(split_rows, splitter.config, world)
+    return split_rows
 
 
-def _vocabulary(
-    parts: list[Part], config: DataConfig, world: World, notes: list[str]
-) -> Vocabulary:
-    texts = (text for part in parts for text in part.table.texts(part.rows[part.training]))
-    found = learn_vocabulary(texts, config.tokens, world)
-    if not found.words:
+def _choose_text_encoder(
+    own_rows: Sequence[SplitRows], config: DataConfig, world: World, given: SourceOverrides
+) -> tuple[TextEncoder | None, list[str]]:
+    """Return what turns `data.text` into inputs, and notes for the user. Every rank must call it.
+
+    That is the given encoder, or the schema's words, or else the words of the training rows.
+    """
+    if given.text or not config.text:
+        return given.text, []
+    if given.schema:
+        words = given.schema.values(config.text)
+        return Vocabulary.from_words(words, config.tokens or DECLARED_TOKENS), []
+
+    texts = (text for held in own_rows for text in held.table.texts(held.training_rows))
+    vocabulary = learn_vocabulary(texts, config.tokens, world)
+    if not vocabulary.words:
         raise InputError(
             f"No word occurs twice in the training rows of column '{config.text}', so nothing "
             "can be learnt from it. Name another column in data.text, or remove the key."
         )
-    notes.append(
-        f"Read as text: {config.text}, with {len(found.words):,} words and up to "
-        f"{found.length:,} tokens a row (see data.tokens)."
+    note = (
+        f"Read as text: {config.text}, with {len(vocabulary.words):,} words and up to "
+        f"{vocabulary.length:,} tokens a row (see data.tokens)."
     )
-    return found
+    return vocabulary, [note]
 
 
-def client_words(sheet: Sheet, config: DataConfig) -> Words:
-    """Only an empty cell is missing here: NA may well be a region."""
-    key = sheet.require(config.client or "", "data.client")
-    column = words(sheet.columns[key], config.model_copy(update={"missing": []}), missing=[""])
-    if (nameless := column.numbered([""]) == 0).any():
-        raise sheet.fault(key, nameless.argmax(), ". Name a client in every row.")
-    return column
-
-
-def _table(path: Path, config: DataConfig) -> Table:
-    expected = config.roles + ([config.text] if config.text else [])
-    ignored = set(map(column_key, config.ignore)) - set(map(column_key, expected))
-    sheet = read_sheet(path, expected, lambda key: key not in ignored, config)
-    if ends_in_totals(sheet, config):
-        sheet = sheet.without_totals()
-    sheet = labelled_rows(sheet, config, configured_task(config))
-    if config.text:
-        sheet.require(config.text, "data.text")
-    return Table(sheet, config)
-
-
-def ends_in_totals(sheet: Sheet, config: DataConfig) -> bool:
-    """A row that names a client of other rows is an example, whatever word it begins with."""
-    column = sheet.columns.get(column_key(config.client or ""))
-    known = column and column[-1].as_py() and column.index(column[-1]).as_py() < len(column) - 1
-    return sheet.totals is not None and not known
-
-
-def _holds_clients(config: DataConfig) -> bool:
-    """Whether it is a folder with a file for each client, and not the parts of one table."""
-    if not ((path := config.path) and path.is_dir()):
-        return False
-    parts = parts_of(path)
-    partitioned = any("=" in part.relative_to(path).parts[0] for part in parts)
-    return not (partitioned or (parts and (config.client or path.suffix == ".parquet")))
-
-
-def _from_file(config: DataConfig, world: World) -> Layout:
-    assert config.path
-    with world.agreement():
-        table = _table(config.path, config)
-        if config.client is None:
-            raise InputError(
-                f"Set data.client to the column of {config.path.name} that names each row's "
-                f"client, one of: {listing(table.sheet.names.values(), 20)}."
-            )
-        column = client_words(table.sheet, config)
-    # Under privacy no hash may be sent, and the numbers of rows are compared.
-    copy = (
-        sorted(column.tally().items()) if world.sealed else world.size > 1 and checksum(config.path)
-    )
-    if any(other != copy for other in world.public.allgather(copy)):
-        raise InputError(f"The hosts have different copies of {config.path}. Copy one to all.")
-    spellings = usual_spellings(column.tally())
-    keys = sorted(spellings, key=natural_order)
-    check_client_count(len(keys))
-    clients = column.numbered(keys)
-    owners = place(np.bincount(clients), world.size)
-    names = [spellings[key][0] for key in keys]
-
-    def shares(numbers: np.ndarray) -> list[Share]:
-        rows = np.flatnonzero(np.isin(clients, numbers))
-        return [(table, rows, clients[rows])]
-
-    return Layout(names, owners, True, shares, spelling_notes(config.client, spellings))
-
-
-def _from_folder(config: DataConfig, world: World) -> Layout:
-    assert config.path
-    if config.client:
+def _check_inputs_fit(
+    own_rows: Sequence[ClientRows],
+    world: World,
+    *,
+    features: list[Feature],
+    text: TextEncoder | None,
+) -> None:
+    """Raise an InputError if any rank would hold too many inputs. Every rank must call it."""
+    width = sum(feature.width for feature in features)
+    if text:
+        width += text.length
+    own_row_count = sum(len(held.rows) for held in own_rows)
+    (most_rows,) = world.aggregator.max(ROW_COUNT, np.array([own_row_count]))
+    if most_rows * width > MAX_VALUES_PER_RANK:
         raise InputError(
-            f"{config.path} is a folder, in which each file is a client. Remove data.client "
-            "(and list that column in data.ignore), or name one file."
+            f"With {width:,} inputs a row, a rank would hold over {MAX_VALUES_PER_RANK:,} values. "
+            "Use more ranks, or list columns with many categories in data.ignore."
         )
 
-    def scan(folder: Path) -> list[Entry]:
-        return [Entry(stem, p, file_size(p)) for p in visible(folder) if (stem := table_stem(p))]
 
-    def share(number: int) -> Share:
-        table = _table(found.paths[number], config)
-        rows = np.arange(len(table.sheet.lines))
-        return table, rows, np.full(len(rows), number)
+def _find_decimal_mark(own_rows: Sequence[ClientRows], world: World) -> str | None:
+    """Return the decimal mark that the files prove, if just one, and if it may be sent.
 
-    found = share_out(config.path, scan, "CSV, Parquet or Excel files", world)
-    return Layout(found.names, found.owners, found.movable, lambda n: list(map(share, n)), [])
+    Every rank must call it.
+    """
+    if not world.aggregator.permits(DECIMAL_MARKS):
+        return None
+    own_marks = {mark for held in own_rows for mark in held.table.proven_marks}
+    marks = _collect_union(DECIMAL_MARKS, own_marks, world)
+    return marks[0] if len(marks) == 1 else None
 
 
-def _feature_columns(sheets: list[Sheet], config: DataConfig, world: World) -> dict[str, str]:
-    """The name of each column that may be a feature. Every file must have them all."""
-    files = dict(
-        sorted(
-            item
-            for own in world.allgather({s.path: s.names for s in sheets})
-            for item in own.items()
-        )
-    )
-    everything = {key: name for names in reversed(files.values()) for key, name in names.items()}
-    header = Sheet(config.path or Path(), everything, {}, np.zeros(0))
-    for setting in ("ignore", "numeric", "categorical"):
-        for name in getattr(config, setting):
-            header.require(name, f"data.{setting}")
-    special = (*config.roles, config.text, *config.ignore)
-    columns = {
-        k: n for k, n in everything.items() if k not in {column_key(s or "") for s in special}
+def _collect_file_notes(own_rows: Sequence[ClientRows], world: World) -> list[str]:
+    """Return the first few notes on reading any file, if they may be sent.
+
+    Every rank must call it.
+    """
+    if not world.aggregator.permits(FILE_NOTES):
+        return []
+    own_notes = {note for held in own_rows for note in held.sheet.notes}
+    notes = _collect_union(FILE_NOTES, own_notes, world)
+    shown = notes[:MAX_FILE_NOTES]
+    if len(notes) > MAX_FILE_NOTES:
+        shown.append(f"{len(notes) - MAX_FILE_NOTES} more such notes are not shown.")
+    return shown
+
+
+def _collect_unseen_notes(own_columns: set[str], world: World) -> list[str]:
+    """Return a note on the columns with unlisted categories, if it may be sent.
+
+    Every rank must call it.
+    """
+    if not world.aggregator.permits(COLUMNS_WITH_UNSEEN):
+        return []
+    columns = _collect_union(COLUMNS_WITH_UNSEEN, own_columns, world)
+    if not columns:
+        return []
+    return [
+        f"In {listing(columns)}, test values that training did not see, or too seldom, count as "
+        "no category."
+    ]
+
+
+def _collect_union(label: Label, own: set[str], world: World) -> list[str]:
+    """Return, in sorted order, the texts that any rank has. Every rank must call it."""
+    by_rank = world.aggregator.collect(label, own)
+    return sorted(set().union(*by_rank))
+
+
+def _reading_rules(
+    outcome: Outcome, features: list[Feature], *, text: TextEncoder | None, decimal_mark: str | None
+) -> dict[str, Any]:
+    """Return what a run stores as `encoding.reader`, from which new_rows.py reads a table alike."""
+    rules: dict[str, Any] = {
+        "features": [asdict(feature) for feature in features],
+        "label_keys": outcome.class_keys,
     }
-    for path, names in files.items():
-        if lacking := [name for key, name in columns.items() if key not in names]:
-            raise InputError(
-                f"{path} lacks the column {listing(lacking)}, which other files have. "
-                "Add it, or list it in data.ignore."
-            )
-    return columns
-
-
-def _test_rows(
-    share: Share, y: np.ndarray, names: list[str], config: DataConfig, seed: int, blind: bool
-) -> np.ndarray:
-    table, rows, clients = share
-    if config.test_column:
-        key = table.sheet.require(config.test_column, "data.test_column")
-        column = words(table.sheet.columns[key], config.model_copy(update={"match_case": False}))
-        places = column.numbered([*TRAIN_WORDS, *TEST_WORDS])[rows]
-        if (places < 0).any():
-            raise table.sheet.fault(key, rows[places.argmin()], ". Write train or test.")
-        test = places >= len(TRAIN_WORDS)
-        if untrained := sorted(set(np.unique(clients)) - set(np.unique(clients[~test]))):
-            raise InputError(
-                f"{table.sheet.path}: every row of client '{names[untrained[0]]}' is marked as "
-                "test. Mark some as train; or leave it out, and add it later with 'aclmpi join'."
-            )
-        return test
-    test, order = np.zeros(len(rows), bool), np.argsort(clients, kind="stable")
-    numbers, starts = np.unique(clients[order], return_index=True)
-    for number, own in zip(numbers, np.split(order, starts[1:]), strict=False):
-        rng = stream(seed, "test split", zlib.crc32(value_key(names[number]).encode()))
-        test[own] = held_out(y[own], config.test_share, rng, blind)
-    return test
+    if outcome.percent is not None:
+        rules["label_percent"] = outcome.percent
+    if isinstance(text, Vocabulary):
+        rules["text"] = asdict(text)
+    if decimal_mark:
+        rules["decimal"] = decimal_mark
+    return rules

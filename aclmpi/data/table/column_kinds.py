@@ -1,0 +1,197 @@
+"""Deciding whether a column holds numbers, categories or nothing to learn from.
+
+It is judged on all rows, from counts that are summed over the ranks. No cell leaves its rank, so
+the values of a column that is left out, such as a patient's number, stay where they are.
+
+A private run comes here only with `privacy.schema: from-data`, and then sends these counts too.
+"""
+
+import re
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+
+from aclmpi.data.table.cells import matches
+from aclmpi.data.table.client_rows import ClientRows
+from aclmpi.distributed.aggregator import Content, Label
+from aclmpi.distributed.world import World
+
+CELL_COUNTS = Label(
+    "how many of a column's cells are filled, words, dates or fractions",
+    Content.COUNTS,
+    despite_privacy=True,
+)
+VALUE_SKETCH = Label(
+    "which hash buckets a column's values fill", Content.STATISTIC, despite_privacy=True
+)
+REPEATS_AND_GAPS = Label(
+    "how often a column's whole numbers repeat or skip", Content.COUNTS, despite_privacy=True
+)
+EXTREMES = Label(
+    "the least and the largest of a column's whole numbers", Content.STATISTIC, despite_privacy=True
+)
+
+# With fewer values than this, no column is taken for an identifier.
+MIN_ROWS_TO_JUDGE = 20
+# The most categories of one column that a model tells apart.
+MAX_CATEGORIES = 100
+# A column of numbers and words with no more distinct values than this holds categories.
+FEW_VALUES = 10
+# With over this share of fractions, a column is a measurement, however many words it has.
+MEASURED_SHARE = 0.1
+# Serial numbers may span this many times their count, as they do once some rows are removed.
+MAX_SERIAL_SPREAD = 1.5
+
+SKETCH_BUCKETS = 2**16
+# The sketch cannot count far beyond its buckets, so this many distinct values are always "many".
+MANY_VALUES = 2 * SKETCH_BUCKETS
+# Knuth's multiplier, which spreads the checksums of similar texts evenly.
+HASH_MULTIPLIER = 2654435761
+
+# Such as "id", "patient_id", "ID no", "patientId", and the index columns that pandas writes.
+IDENTIFIER_NAME = re.compile(
+    r"(?i:(^|[ _.-])(id|uuid|mrn|index)$|^id[ _]|^unnamed|^__index)|[a-z]I[dD]$"
+)
+YEAR_FIRST = r"\d{4}[-/.]\d\d?[-/.]\d\d?"
+YEAR_LAST = r"\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d{2,4}"
+DATE_OR_TIME = rf"^({YEAR_FIRST}|{YEAR_LAST})([ T]\d.*)?$|^\d\d?:\d\d"
+NONZERO_DECIMALS = r"[.,]\d*[1-9]"
+
+
+class ColumnKind(Enum):
+    """What a column holds. For a kind that is left out, the value is how a note calls it."""
+
+    NUMBERS = "numbers"
+    CATEGORIES = "categories"
+    NUMBERS_AND_WORDS = "numbers and words"  # read as categories, of which the user is told
+    EMPTY = "empty"
+    DATES = "dates or times"
+    IDENTIFIERS = "identifiers"
+    FREE_TEXT = "identifiers or free text"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellCounts:
+    """How many of a column's cells are of each sort, over all clients."""
+
+    filled: int
+    words: int  # filled, and no number
+    dates: int  # among the words
+    fractions: int  # numbers that are not whole
+
+    @property
+    def mostly_words(self) -> bool:
+        return self.words > self.filled / 2
+
+
+def infer_kind(own_rows: Sequence[ClientRows], world: World, *, key: str, name: str) -> ColumnKind:
+    """Return what the column with this key and name holds. Every rank must call it."""
+    counts = count_cells(own_rows, key, world)
+    if counts.filled == 0:
+        return ColumnKind.EMPTY
+    if counts.dates > counts.filled / 2:
+        return ColumnKind.DATES
+    if counts.words == 0 and counts.fractions > 0:
+        return ColumnKind.NUMBERS
+
+    distinct = estimate_distinct_values(own_rows, key, world)
+    if counts.filled >= MIN_ROWS_TO_JUDGE:
+        if IDENTIFIER_NAME.search(name) and distinct > min(counts.filled / 2, MAX_CATEGORIES):
+            return ColumnKind.IDENTIFIERS
+        if counts.mostly_words and distinct > min(counts.filled / 2, MANY_VALUES):
+            return ColumnKind.FREE_TEXT
+        if counts.words == 0 and _is_serial(own_rows, key, world, filled=counts.filled):
+            return ColumnKind.IDENTIFIERS
+
+    if counts.words == 0:
+        return ColumnKind.NUMBERS
+    looks_measured = not counts.mostly_words or counts.fractions / counts.filled > MEASURED_SHARE
+    if looks_measured and distinct > FEW_VALUES:
+        return ColumnKind.NUMBERS  # reading it then fails, and names the cell that is a word
+    return ColumnKind.CATEGORIES if counts.mostly_words else ColumnKind.NUMBERS_AND_WORDS
+
+
+def count_cells(own_rows: Sequence[ClientRows], key: str, world: World) -> CellCounts:
+    """Return how many of a column's cells are of each sort. Every rank must call it."""
+    own_counts = np.zeros(4, np.int64)
+    for held in own_rows:
+        scan = held.table.scan(key)
+        is_filled = ~scan.missing[held.rows]
+        is_word = scan.is_word[held.rows]
+        is_fraction = matches(scan.cells, NONZERO_DECIMALS)[held.rows] & ~is_word
+        date_count = 0
+        if is_word.any():
+            is_date = matches(held.sheet.columns[key], DATE_OR_TIME)[held.rows] & is_word
+            date_count = is_date.sum()
+        own_counts += [is_filled.sum(), is_word.sum(), date_count, is_fraction.sum()]
+    filled, words, dates, fractions = world.aggregator.sum(CELL_COUNTS, own_counts).tolist()
+    return CellCounts(filled=filled, words=words, dates=dates, fractions=fractions)
+
+
+def estimate_distinct_values(own_rows: Sequence[ClientRows], key: str, world: World) -> int:
+    """Return about how many distinct values a column has. Every rank must call it.
+
+    This is linear counting: n values leave a share of about exp(−n / B) of B hash buckets empty.
+    The ranks send the sketch before they know whether the column is kept.
+    """
+    is_filled = np.zeros(SKETCH_BUCKETS, np.uint8)
+    for held in own_rows:
+        values = (text.casefold() for text in _distinct_cells(held, key))
+        is_filled[hash_into_buckets(values, SKETCH_BUCKETS)] = 1
+    empty_buckets = SKETCH_BUCKETS - int(world.aggregator.max(VALUE_SKETCH, is_filled).sum())
+    return round(SKETCH_BUCKETS * np.log(SKETCH_BUCKETS / max(empty_buckets, 0.5)))
+
+
+def hash_into_buckets(texts: Iterable[str], bucket_count: int) -> np.ndarray:
+    """Return a bucket for each text, which is the same on every rank and in every run."""
+    hashes = [(zlib.crc32(text.encode()) * HASH_MULTIPLIER) >> 16 for text in texts]
+    return np.array(hashes, np.int64) % bucket_count
+
+
+def _distinct_cells(held: ClientRows, key: str) -> list[str]:
+    """Return the distinct cells of these rows; in a column of numbers, only the filled ones."""
+    scan = held.table.scan(key)
+    if scan.is_word.any():
+        cells = held.sheet.columns[key].take(held.rows)
+    else:
+        cells = scan.cells.take(held.rows[~scan.missing[held.rows]])
+    return cells.unique().to_pylist()
+
+
+def _is_serial(own_rows: Sequence[ClientRows], key: str, world: World, *, filled: int) -> bool:
+    """Return whether a column of whole numbers counts the rows. Every rank must call it.
+
+    No client repeats such a number, and they run without gaps in each client, or nearly so over
+    all clients together.
+    """
+    with world.agreement():
+        columns = [held.table.numbers(key)[held.rows] for held in own_rows]
+
+    own_repeats = 0
+    own_gaps = 0
+    own_least = np.inf
+    own_largest = -np.inf
+    for held, values in zip(own_rows, columns, strict=True):
+        known = ~np.isnan(values)
+        steps = _steps_within_clients(values[known], held.clients[known])
+        own_repeats += int((steps == 0).sum())
+        own_gaps += int((steps > 1).sum())
+        own_least = values[known].min(initial=own_least)
+        own_largest = values[known].max(initial=own_largest)
+
+    repeats, gaps = world.aggregator.sum(REPEATS_AND_GAPS, np.array([own_repeats, own_gaps]))
+    largest, minus_least = world.aggregator.max(EXTREMES, np.array([own_largest, -own_least]))
+    span = largest + minus_least + 1
+    if repeats > 0 or span < MIN_ROWS_TO_JUDGE:
+        return False
+    return bool(gaps == 0 or filled <= span <= MAX_SERIAL_SPREAD * filled)
+
+
+def _steps_within_clients(values: np.ndarray, clients: np.ndarray) -> np.ndarray:
+    """Return the differences between neighbours, once each client's values are sorted."""
+    order = np.lexsort((values, clients))
+    same_client = np.diff(clients[order]) == 0
+    return np.diff(values[order])[same_client]

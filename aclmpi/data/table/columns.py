@@ -1,0 +1,139 @@
+"""A sheet's columns as numbers, categories or texts, by the rules that the config sets."""
+
+from functools import cached_property
+
+import numpy as np
+
+from aclmpi.config import DataConfig
+from aclmpi.data.names import column_key
+from aclmpi.data.table.categories import CategoryColumn, missing_markers, read_categories
+from aclmpi.data.table.cells import matches
+from aclmpi.data.table.numbers import (
+    COMMA,
+    POINT,
+    NumberScan,
+    check_no_words,
+    choose_decimal_mark,
+    parse_numbers,
+    scan_numbers,
+)
+from aclmpi.data.table.sheets import Sheet
+
+CONFIGURED_MARKS = {"point": POINT, "comma": COMMA}
+# A column with this share of words or more says nothing about the file's decimal mark.
+MOSTLY_WORDS = 0.5
+PERCENT_SIGN = "[%％]$"
+# Numbers whose mean and deviation add up to no more than this are fractions, not percentages.
+MAX_FRACTION_MAGNITUDE = 1.5
+# Where percentages average more than this, a column with nothing above 1 holds fractions.
+CLEARLY_PERCENTAGES = 10
+
+
+class Table:
+    """A sheet whose columns are parsed when they are first needed. Columns go by `column_key`.
+
+    For a finished run's further rows, `training_mark` is the decimal mark of its training data.
+    """
+
+    def __init__(
+        self, sheet: Sheet, config: DataConfig, *, training_mark: str | None = None
+    ) -> None:
+        self.sheet = sheet
+        self.config = config
+        self._training_mark = training_mark
+        self._scans: dict[str, NumberScan] = {}
+        self._numbers: dict[str, np.ndarray] = {}
+
+    def categories(self, key: str) -> CategoryColumn:
+        """Return a column as categories, under `data.match_case` and `data.missing`."""
+        return read_categories(
+            self.sheet.columns[key],
+            match_case=self.config.match_case,
+            missing=missing_markers(self.config),
+        )
+
+    def keywords(self, key: str) -> CategoryColumn:
+        """Return a column of set words, such as train and test, in which case never matters."""
+        return read_categories(
+            self.sheet.columns[key], match_case=False, missing=missing_markers(self.config)
+        )
+
+    def texts(self, rows: np.ndarray) -> list[str]:
+        """Return some rows of the column that `data.text` names."""
+        key = column_key(self.config.text or "")
+        return self.sheet.columns[key].take(rows).to_pylist()
+
+    def scan(self, key: str) -> NumberScan:
+        """Return which cells of a column are numbers, words or missing."""
+        if key not in self._scans:
+            self._scans[key] = scan_numbers(self.sheet.columns[key], self.config)
+        return self._scans[key]
+
+    @cached_property
+    def proven_marks(self) -> set[str]:
+        """The decimal marks that some cell proves, in any column that has mostly numbers."""
+        name_columns = {column_key(self.config.client or ""), column_key(self.config.subject or "")}
+        marks: set[str] = set()
+        for key in self.sheet.columns.keys() - name_columns:
+            scan = self.scan(key)
+            if scan.is_word.mean() < MOSTLY_WORDS:
+                marks |= scan.proven_marks()
+        return marks
+
+    def numbers(self, key: str) -> np.ndarray:
+        """Return a column's values as written, with NaN where missing, or raise a CellError."""
+        if key not in self._numbers:
+            scan = self.scan(key)
+            check_no_words(self.sheet, key, scan)
+            self._numbers[key] = parse_numbers(self.sheet, key, scan, self._decimal_mark(key))
+        return self._numbers[key]
+
+    def has_percent_sign(self, key: str) -> np.ndarray:
+        """Return whether each cell of a column is a value with a percent sign."""
+        return matches(self.sheet.columns[key], PERCENT_SIGN) & ~self.scan(key).missing
+
+    def numbers_in_training_units(
+        self, key: str, *, percent: float | None, magnitude: float = np.inf
+    ) -> np.ndarray:
+        """Return `numbers`, as percentages or as fractions, whichever the training data has.
+
+        A cell that shows 10% is saved as that in a text file, but as 0.1 in a workbook. `percent`
+        is the mean of the training cells that had a percent sign, or None if none had.
+        `magnitude` is about how large the training values are. A conversion adds a note.
+        """
+        values = self.numbers(key)
+        has_sign = self.has_percent_sign(key)
+        if percent is None:
+            if has_sign.any() and magnitude <= MAX_FRACTION_MAGNITUDE:
+                self._note_conversion(key, "10% is read as 0.1")
+                return np.where(has_sign, values / 100, values)
+        elif _are_fractions(values[~has_sign & ~np.isnan(values)], percent):
+            self._note_conversion(key, "0.1 is read as 10%")
+            return np.where(has_sign, values, values * 100)
+        return values
+
+    def _decimal_mark(self, key: str) -> str:
+        if self.config.decimal:
+            return CONFIGURED_MARKS[self.config.decimal]
+        return choose_decimal_mark(
+            self.sheet,
+            key,
+            self.scan(key),
+            file_marks=self.proven_marks,
+            training_mark=self._training_mark,
+        )
+
+    def _note_conversion(self, key: str, reading: str) -> None:
+        note = f"{self.sheet.path.name}: in '{self.sheet.names[key]}', {reading}, as in training."
+        if note not in self.sheet.notes:
+            self.sheet.notes.append(note)
+
+
+def _are_fractions(values: np.ndarray, percent: float) -> bool:
+    """Return whether values with no sign are fractions, beside percentages of mean `percent`."""
+    if len(values) == 0:
+        return False
+    mean = np.mean(values)
+    closer_as_percentages = abs(mean * 100 - percent) < abs(mean - percent)
+    none_above_one = np.abs(values).max() <= 1
+    return bool(closer_as_percentages or (none_above_one and percent > CLEARLY_PERCENTAGES))

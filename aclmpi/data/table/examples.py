@@ -1,0 +1,98 @@
+"""Which of a table's rows are examples: not a row of totals, and not one without a target."""
+
+from pathlib import Path
+
+import numpy as np
+
+from aclmpi.config import DataConfig
+from aclmpi.data.names import column_key
+from aclmpi.data.table.categories import (
+    MISSING_KEY,
+    CategoryColumn,
+    read_categories,
+)
+from aclmpi.data.table.columns import Table
+from aclmpi.data.table.files import read_sheet
+from aclmpi.data.table.inference import look_like_measurements
+from aclmpi.data.table.sheets import Sheet
+from aclmpi.errors import InputError, listing
+from aclmpi.tasks.registry import configured_task
+from aclmpi.tasks.task import Task
+
+
+def read_examples(path: Path, config: DataConfig) -> Table:
+    """Return the examples in a file to train on, without the columns of `data.ignore`."""
+    expected = list(config.roles)
+    if config.text:
+        expected.append(config.text)
+    ignored = set(map(column_key, config.ignore)) - set(map(column_key, expected))
+    sheet = read_sheet(path, config, expected=expected, is_wanted=lambda key: key not in ignored)
+
+    if ends_in_totals(sheet, config):
+        sheet = sheet.drop_totals_row()
+    sheet = drop_unlabelled_rows(sheet, config, configured_task(config))
+    if config.text:
+        sheet.require_column(config.text, "data.text")
+    return Table(sheet, config)
+
+
+def ends_in_totals(sheet: Sheet, config: DataConfig) -> bool:
+    """Return whether the last row holds totals.
+
+    A row that names the client of an earlier row is an example, whatever word it begins with.
+    """
+    if sheet.totals_column is None:
+        return False
+    clients = sheet.columns.get(column_key(config.client or ""))
+    if clients is None or not clients[-1].as_py():
+        return True
+    first_row_of_client = clients.index(clients[-1]).as_py()
+    return first_row_of_client == sheet.row_count - 1
+
+
+def drop_unlabelled_rows(sheet: Sheet, config: DataConfig, task: type[Task] | None) -> Sheet:
+    """Return the sheet without the rows that lack a target, and add a note of their lines.
+
+    With no `task`, the sheet's own labels decide whether they are numbers.
+    """
+    table = Table(sheet, config)
+    key = sheet.require_column(config.label or "", "data.label")
+    unlabelled = _find_missing_labels(table, key, task)
+    _check_some_labelled(sheet, key, unlabelled)
+    if config.event:
+        event_key = sheet.require_column(config.event, "data.event")
+        unlabelled |= table.categories(event_key).is_missing()
+        _check_some_labelled(sheet, event_key, unlabelled)
+
+    if unlabelled.any():
+        lines = listing(sheet.lines[unlabelled])
+        sheet.notes.append(f"{sheet.path.name}: left out for want of a label: line {lines}.")
+    return sheet.select_rows(~unlabelled)
+
+
+def _find_missing_labels(table: Table, key: str, task: type[Task] | None) -> np.ndarray:
+    """Return whether each row's label is missing. "None" or "-" may be a class, but no number."""
+    labels = table.categories(key)
+    if task is None:
+        are_numbers = look_like_measurements(set(labels.keys) - {MISSING_KEY}, table.config)
+    else:
+        are_numbers = not task.has_classes
+    if are_numbers:
+        return labels.is_missing() | table.scan(key).missing
+    return labels.is_missing()
+
+
+def _check_some_labelled(sheet: Sheet, key: str, unlabelled: np.ndarray) -> None:
+    if unlabelled.all():
+        raise InputError(f"{sheet.path}: column '{sheet.names[key]}' is empty. Fill in the labels.")
+
+
+def read_client_column(sheet: Sheet, config: DataConfig) -> CategoryColumn:
+    """Return the column that `data.client` names. Raises an InputError if a row has no client."""
+    key = sheet.require_column(config.client or "", "data.client")
+    # Only an empty cell is missing here: NA may well be a region.
+    clients = read_categories(sheet.columns[key], match_case=config.match_case, missing={""})
+    nameless = clients.is_missing()
+    if nameless.any():
+        raise sheet.cell_error(key, nameless.argmax(), ". Name a client in every row.")
+    return clients
