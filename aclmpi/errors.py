@@ -13,7 +13,7 @@ class RunError(Exception):
     told_here: bool | None = None
 
     def withheld(self) -> "RunError":
-        """As other ranks may hear of it."""
+        """Return the error as other ranks may hear of it."""
         return self
 
 
@@ -24,20 +24,24 @@ class InputError(RunError):
 
 
 class CellError(InputError):
-    """Its message has a `quote` from a client's data, which stays on the rank that read it."""
+    """An error that has a `quote` from a client's data, which stays on the rank that read it."""
 
     def __init__(self, message: str, quote: str = "") -> None:
         super().__init__(message)
         self.quote = quote
 
     def withheld(self) -> RunError:
-        other = InputError(str(self).replace(self.quote, "'…'") if self.quote else str(self))
-        other.told_here = False
-        return other
+        message = str(self)
+        if self.quote:
+            message = message.replace(self.quote, "'…'")
+        error = InputError(message)
+        error.told_here = False
+        return error
 
 
 @contextmanager
 def needs_extra(extra: str, what: str) -> Iterator[None]:
+    """Turn an import that fails in the block into advice to install this extra."""
     try:
         yield
     except ImportError as error:
@@ -48,14 +52,18 @@ def needs_extra(extra: str, what: str) -> Iterator[None]:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid choice, or else lists some."""
+    """Return a sentence that offers the nearest valid choice, or else lists some."""
     valid = list(choices)
-    if near := difflib.get_close_matches(word, valid, n=1):
-        return f"Did you mean '{near[0]}'?"
+    nearest = difflib.get_close_matches(word, valid, n=1)
+    if nearest:
+        return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {listing(valid, 20)}."
 
 
 def listing(items: Iterable[object], most: int = 5) -> str:
+    """Return the first `most` items with commas between them, and how many more there are."""
     words = [str(item) for item in items]
-    rest = f" and {len(words) - most} more" if len(words) > most else ""
-    return ", ".join(words[:most]) + rest
+    shown = ", ".join(words[:most])
+    if len(words) > most:
+        return f"{shown} and {len(words) - most} more"
+    return shown

@@ -9,38 +9,56 @@ import psutil
 
 from aclmpi.errors import InputError, RunError
 
+GIB = 2**30
+
 
 def free_bytes() -> int:
-    """What the host, `ulimit -v` and the job's control groups leave to this process."""
-    used, rooms = psutil.Process().memory_info(), [psutil.virtual_memory().available]
-    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        rooms.append(limit - used.vms)
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            own = Path(line.split(":", 2)[2].lstrip("/"))
-            for group in (own, *own.parents):
-                for file in (f"{group}/memory.max", f"memory/{group}/memory.limit_in_bytes"):
-                    with contextlib.suppress(OSError, ValueError):
-                        rooms.append(int(Path("/sys/fs/cgroup", file).read_text()) - used.rss)
+    """Return the memory that the host, `ulimit -v` and the job's control groups leave."""
+    used = psutil.Process().memory_info()
+    rooms = [psutil.virtual_memory().available]
+    address_limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if address_limit != resource.RLIM_INFINITY:
+        rooms.append(address_limit - used.vms)
+    rooms += [limit - used.rss for limit in _control_group_limits()]
     return max(0, min(rooms))
 
 
+def _control_group_limits() -> Iterator[int]:
+    """Yield the memory limit of each control group around this process, as Slurm sets them."""
+    try:
+        memberships = Path("/proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        _, _, path = membership.split(":", 2)
+        own_group = Path(path.lstrip("/"))
+        for group in (own_group, *own_group.parents):
+            # Control groups of version 2 and version 1. A group without a limit says "max".
+            for file in (f"{group}/memory.max", f"memory/{group}/memory.limit_in_bytes"):
+                with contextlib.suppress(OSError, ValueError):
+                    yield int(Path("/sys/fs/cgroup", file).read_text())
+
+
 def check_room(needed: float, what: str, fix: str, free: int | None = None) -> None:
-    if needed > (free := free_bytes() if free is None else free):
+    """Refuse `what`, if it needs more bytes than are free. `fix` tells the user what to do."""
+    if free is None:
+        free = free_bytes()
+    if needed > free:
         raise InputError(
-            f"{what} would need about {needed / 2**30:,.1f} GiB of memory, and "
-            f"{free / 2**30:,.1f} GiB is free. {fix}."
+            f"{what} would need about {needed / GIB:,.1f} GiB of memory, and "
+            f"{free / GIB:,.1f} GiB is free. {fix}."
         )
 
 
 @contextlib.contextmanager
 def exhaustion_explained() -> Iterator[None]:
-    """For what no check foresaw. PyTorch has no class for this failure on a CPU."""
+    """Turn a lack of memory that no check foresaw into a RunError that says what to do."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        worded = "allocate memory" in str(error) or "out of memory" in str(error)
-        if not (worded or isinstance(error, MemoryError)):
+        # PyTorch has no class for this failure on a CPU, so its words must tell.
+        says_so = "allocate memory" in str(error) or "out of memory" in str(error)
+        if not (says_so or isinstance(error, MemoryError)):
             raise
         raise RunError(
             "The job ran out of memory. Give it more, or lower train.batch, the model's size or "

@@ -15,15 +15,18 @@ from typing import Any
 from aclmpi.errors import InputError, RunError, suggest
 
 MAIN = "__main__"
+MAX_QUOTED = 200
 
 
 def brief(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    """Return an exception's class and the start of its message, on one line."""
+    message = " ".join(str(error).split())
+    return f"{type(error).__name__}: {message[:MAX_QUOTED]}"
 
 
 @contextmanager
 def blamed(who: str, advice: str = "") -> Iterator[None]:
-    """Whatever the block raises is the mistake of that code."""
+    """Report whatever the block raises as a mistake of the user's code, which `who` names."""
     try:
         yield
     except RunError:
@@ -33,25 +36,26 @@ def blamed(who: str, advice: str = "") -> Iterator[None]:
 
 
 def name_of(item: Any) -> str:
-    """Of a function or a class; an instance goes by its class."""
+    """Return `module:name` of a function or a class. An instance goes by its class."""
     named = item if hasattr(item, "__qualname__") else type(item)
     return f"{named.__module__}:{named.__qualname__}"
 
 
 def main_script() -> Path | None:
-    """The running script, if importing it would do no more than define things."""
+    """Return the running script's path, if importing it would do no more than define things."""
     path = Path(getattr(sys.modules[MAIN], "__file__", None) or "")
     guarded = path.is_file() and re.search(rb"__name__ *== *.__main__", path.read_bytes())
     return path.resolve() if guarded else None
 
 
 class Code:
-    """Finds it among the `objects` that were passed in Python, or else imports it."""
+    """Finds the user's code among the `objects` that were passed in Python, or imports it."""
 
     def __init__(self, objects: Mapping[str, Any] | None = None) -> None:
         self.objects = dict(objects or {})
 
     def find(self, name: str) -> Any:
+        """Return the function or class that `module:name` stands for."""
         if name in self.objects:
             return self.objects[name]
         module_name, _, dotted = name.partition(":")
@@ -78,7 +82,7 @@ class Code:
 
 
 class StoredCode(Code):
-    """What a run folder names. Folders are passed around, so theirs is not the user's word.
+    """Finds the code that a run folder names. Folders are passed around, so it is wary.
 
     `trust` is True for `--trust-code`, and False for `--no-code`. `script` was `__main__`.
     """
@@ -87,7 +91,10 @@ class StoredCode(Code):
         self, folder: Path, trust: bool | None, script: str | None, say: Callable[[str], None]
     ) -> None:
         super().__init__()
-        self.folder, self.trust, self.script, self.say = folder.resolve(), trust, script, say
+        self.folder = folder.resolve()
+        self.trust = trust
+        self.script = script
+        self.say = say
 
     def _module(self, name: str) -> ModuleType:
         if self.trust is False:
@@ -98,38 +105,45 @@ class StoredCode(Code):
         if name == MAIN:
             return self._script()
         if name.partition(".")[0] in sys.stdlib_module_names:
-            self._refuse(f"'{name}' of the standard library")
+            self._require_trust(f"'{name}' of the standard library")
         specs = list(_specs(name))
         for spec in specs:
             for place in (spec.origin, *(spec.submodule_search_locations or ())):
-                self._check(place)
+                self._check_place(place)
         if specs and name not in sys.modules:
             self.say(f"Importing {specs[-1].origin}, which this run names.")
-        return importlib.import_module(name) if self._doubts(".") else super()._module(name)
+        if self._is_suspect("."):
+            return importlib.import_module(name)  # without the working directory on the path
+        return super()._module(name)
 
     def _script(self) -> ModuleType:
         if self.script is None or Path(self.script) == main_script():
             return sys.modules[MAIN]
-        if (key := f"{MAIN} of {self.script}") not in sys.modules:
-            self._check(self.script)
+        key = f"{MAIN} of {self.script}"
+        if key not in sys.modules:
+            self._check_place(self.script)
             if Path(self.script).resolve().is_relative_to(Path(os.__file__).parent):
-                self._refuse(f"{self.script} of Python's library")
+                self._require_trust(f"{self.script} of Python's library")
             self.say(f"Importing {self.script}, which this run names.")
             spec = importlib.util.spec_from_file_location(key, self.script)
             assert spec and spec.loader
-            spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+            module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
             sys.modules[key] = module
         return sys.modules[key]
 
-    def _doubts(self, place: str | None) -> bool:
-        paths = [Path(os.path.abspath(place)), Path(place).resolve()] if place else []
-        return not self.trust and any(path.is_relative_to(self.folder) for path in paths)
+    def _is_suspect(self, place: str | None) -> bool:
+        """Return whether an untrusted run folder holds this path, or the link that leads to it."""
+        if self.trust or not place:
+            return False
+        paths = (Path(os.path.abspath(place)), Path(place).resolve())
+        return any(path.is_relative_to(self.folder) for path in paths)
 
-    def _check(self, place: str | None) -> None:
-        if self._doubts(place):
-            self._refuse(f"{place}, which came inside the run folder")
+    def _check_place(self, place: str | None) -> None:
+        if self._is_suspect(place):
+            self._require_trust(f"{place}, which came inside the run folder")
 
-    def _refuse(self, what: str) -> None:
+    def _require_trust(self, what: str) -> None:
         if not self.trust:
             raise InputError(
                 f"This run names code to import: {what}. If you trust whoever made it, add "
@@ -138,7 +152,7 @@ class StoredCode(Code):
 
 
 def _specs(name: str) -> Iterator[ModuleSpec]:
-    """Of a module and the packages above it, without running any of them."""
+    """Yield the specs of the packages above a module, then its own, without running any."""
     top, *rest = name.split(".")
     spec = importlib.util.find_spec(top) or PathFinder.find_spec(top, [os.getcwd()])
     for part in (*rest, None):

@@ -1,7 +1,8 @@
 """The config: its keys, and how a file and its overrides become one validated object."""
 
+from aclmpi.config.data import DataConfig
 from aclmpi.config.loading import differences, load_config
-from aclmpi.config.schema import Config, DataConfig, ModelConfig, PlanConfig, TrainConfig
+from aclmpi.config.schema import Config, ModelConfig, PlanConfig, TrainConfig
 
 __all__ = [
     "Config",

@@ -9,6 +9,8 @@ from aclmpi.config.values import Count, Keyword, NonNegative, Positive, Real, Se
 
 
 class AlignmentConfig(Section):
+    """FedHeNN's penalty on representations that differ, and the inputs that it sees."""
+
     eta: NonNegative = 0.01
     schedule: Annotated[Literal["sqrt", "linear", "constant"], Keyword] = "sqrt"
     kernel: Annotated[Literal["linear", "rbf"], Keyword] = "linear"
@@ -20,6 +22,8 @@ class AlignmentConfig(Section):
 
 
 class FedConfig(Section):
+    """The rounds, and what a client does in one."""
+
     rounds: Count = 100
     share: Annotated[Real, Field(gt=0, le=1)] = 0.1
     epochs: Annotated[Count, Field(le=1000)] = 10

@@ -1,12 +1,14 @@
-"""Every config key, with its type and default. docs/config.md describes them."""
+"""The sections of a config, with their types and defaults. docs/config.md describes the keys."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
+from aclmpi.config.data import DataConfig
+from aclmpi.config.data import ShiftConfig as ShiftConfig  # TRANSITION
+from aclmpi.config.data import SplitConfig as SplitConfig
 from aclmpi.config.federated import FedConfig
-from aclmpi.config.sources import SOURCES, Source, sources_by_key
+from aclmpi.config.sources import SOURCES
 from aclmpi.config.values import (
     CodeName,
     Count,
@@ -18,133 +20,16 @@ from aclmpi.config.values import (
     Section,
     Several,
     expecting,
-    one_of,
+    short_for,
 )
 
 PUBLIC_SOURCES = tuple(name for name, each in SOURCES.items() if each.dealt)  # TRANSITION
 LEAF_SOURCES = ("femnist", "sent140")  # TRANSITION
 
 
-def _short_for(key: str) -> BeforeValidator:
-    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
-
-
-class SplitConfig(Section):
-    kind: Annotated[Literal["iid", "classes", "dirichlet", "planted", "natural"], Keyword] = "iid"
-    classes: Count = 3
-    alpha: Positive = 0.5
-    groups: Annotated[
-        Count | list[list[Natural] | dict[Natural, Positive]],
-        expecting("a number of groups, or each group's classes, such as [[0, 1], [2, 3]]"),
-    ] = 3
-    dominance: Annotated[Real, Field(gt=0, le=1)] = 0.9
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        planted = ("planted",)
-        owners = {"classes": ("classes",), "alpha": ("dirichlet",)}
-        self._only_with("kind", {**owners, "groups": planted, "dominance": planted})
-        if isinstance(self.groups, list) and not (self.groups and all(self.groups)):
-            raise ValueError("every planted group needs at least one class")
-        return self
-
-
-class ShiftConfig(Section):
-    kind: Annotated[Literal["none", "rotation", "permutation"], Keyword] = "none"
-    groups: Count = 4
-    angles: Annotated[list[Real], Several] = []
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        self._only_with("kind", {"angles": ("rotation",), "groups": ("rotation", "permutation")})
-        if self.angles and self.groups not in (4, len(self.angles)):
-            raise ValueError(f"{self.groups} groups need {self.groups} angles; or remove 'groups'")
-        return self
-
-
-class DataConfig(Section):
-    source: Annotated[str, Keyword, one_of(SOURCES)]
-    path: Path | None = None
-    evaluate: Annotated[Literal["test", "validation"], Keyword] = "test"
-    crop: Count | None = None
-    clients: Count = 20
-    samples: Count | None = None
-    test_samples: Count | None = None
-    sizes: Annotated[
-        Literal["equal"] | Positive | Annotated[list[Count], Field(min_length=1)],
-        expecting("equal, a Dirichlet concentration, or a list of sizes"),
-    ] = "equal"
-    min_size: Count = 1
-    split: Annotated[SplitConfig, _short_for("kind")] = SplitConfig()
-    shift: Annotated[ShiftConfig, _short_for("kind")] = ShiftConfig()
-    coarse: bool = False
-    task: Annotated[str, Keyword] = "auto"  # checked by tasks/registry.py
-    label: str | None = None
-    event: str | None = None
-    client: str | None = None
-    subject: str | None = None
-    text: str | None = None
-    tokens: Annotated[Count, Field(le=4096)] | None = None
-    test_column: str | None = None
-    test_share: Annotated[Real, Field(gt=0, le=0.9)] = 0.25
-    ignore: Annotated[list[str], Several] = []
-    numeric: Annotated[list[str], Several] = []
-    categorical: Annotated[list[str], Several] = []
-    missing: Annotated[list[str], Several] = []
-    min_count: Count = 2
-    decimal: Annotated[Literal["point", "comma"] | None, Keyword] = None
-    header: bool = True
-    sheet: str | None = None
-    match_case: bool = False
-    image_size: Annotated[Count, Field(ge=8, le=1024)] = 32
-
-    @model_validator(mode="before")
-    @classmethod
-    def _table_by_default(cls, keys: Any) -> Any:
-        return {"source": "table", **keys} if isinstance(keys, dict) and "label" in keys else keys
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        takers = sources_by_key()
-        if self.split.kind == "natural":
-            del takers["split"]
-        self._only_with("source", takers)
-        if self.source == "table" and not self.label:
-            raise ValueError("source 'table' needs 'label', the column to predict")
-        roles = [name.casefold() for name in self.roles]
-        if len(set(roles)) < len(roles):
-            raise ValueError(
-                "'label', 'event', 'client', 'subject' and 'test_column' must be different columns"
-            )
-        taken = [*roles, *map(str.casefold, self.ignore + self.numeric + self.categorical)]
-        if self.text and self.text.casefold() in taken:
-            raise ValueError(f"'text' is '{self.text}', which another key names too; keep one")
-        if self.source == "table" and self.tokens and not self.text:
-            raise ValueError("'tokens' needs 'text', the column to read as text")
-        if self.about_source.dealt and self.split.kind == "natural":
-            raise ValueError(f"{self.source} has no natural clients; choose another split")
-        if self.about_source.needs_path and self.path is None:
-            raise ValueError(f"source '{self.source}' needs 'path', where its files are")
-        return self
-
-    @property
-    def about_source(self) -> Source:
-        """The source's entry in the table of sources."""
-        return SOURCES[self.source]
-
-    @property
-    def has_text(self) -> bool:
-        """Whether the examples have a text among their inputs."""
-        return bool(self.text) or self.about_source.text
-
-    @property
-    def roles(self) -> list[str]:
-        """The columns that are no inputs, because they say something else about a row."""
-        named = (self.label, self.event, self.client, self.subject, self.test_column)
-        return [name for name in named if name]
-
-
 class ModelConfig(Section):
+    """The network that every client gets."""
+
     name: Annotated[str, Field(min_length=1)] = "auto"
     hidden: Annotated[list[Count], Field(max_length=1000), Several] = [64]
     pretrained: Annotated[bool | str, Field(union_mode="left_to_right")] = False
@@ -156,12 +41,16 @@ class ModelConfig(Section):
 
 
 class ModelShare(ModelConfig):
+    """One of several networks, with the clients or the share of them that get it."""
+
     name: Annotated[str, Field(min_length=1)]
     share: Positive | None = None
     clients: Annotated[list[str], Several] = []
 
 
 class AclcConfig(Section):
+    """The constants of ACLC's correlation clustering, named as in the paper."""
+
     gamma: Positive = 1.0
     beta: Annotated[Real, Field(gt=1)] = 1.1
     t: Annotated[Real, Field(gt=2)] = 2.1
@@ -169,6 +58,8 @@ class AclcConfig(Section):
 
 
 class PlanConfig(Section):
+    """How clients are compared and grouped."""
+
     groups: Annotated[Count | Literal["auto"], expecting("a whole number, or auto")] = "auto"
     divergence: Annotated[
         Literal["label-js", "joint", "conditional", "gradient"] | CodeName,
@@ -187,6 +78,8 @@ class PlanConfig(Section):
 
 
 class TrainConfig(Section):
+    """How models are trained step by step, and what all kinds of training share."""
+
     steps: Count = 500
     batch: Annotated[Count, Field(le=2**16)] = 32
     optimizer: Annotated[Literal["sgd", "adamw"], Keyword] = "sgd"
@@ -214,10 +107,12 @@ class TrainConfig(Section):
 
 
 class PrivacyConfig(Section):
+    """The guarantee of a private run, and what is known of the data beforehand."""
+
     epsilon: Annotated[Real, Field(gt=0, le=1000)]
     delta: Annotated[Real, Field(ge=1e-12, lt=1)] = 1e-5
     unit: Annotated[Literal["example", "client"], Keyword] = "example"
-    # BaseModel has a method of that name.
+    # Users write `schema`, which is the name of a method of BaseModel.
     known: Annotated[
         Literal["from-data"] | dict[str, Annotated[list[str], Several]],
         expecting("from-data, or a list for each column, such as {age: [18, 100], sex: [f, m]}"),
@@ -226,10 +121,12 @@ class PrivacyConfig(Section):
 
 
 class Config(Section):
+    """A whole config. It is frozen, and code that gets one may trust it."""
+
     seed: Natural = 0
-    data: Annotated[DataConfig, _short_for("source")]
-    model: Annotated[ModelConfig, _short_for("name")] = ModelConfig()
-    models: list[Annotated[ModelShare, _short_for("name")]] = []
+    data: Annotated[DataConfig, short_for("source")]
+    model: Annotated[ModelConfig, short_for("name")] = ModelConfig()
+    models: list[Annotated[ModelShare, short_for("name")]] = []
     methods: Annotated[list[Annotated[str, Keyword]], Field(min_length=1), Several] = [
         "local",
         "centralized",
@@ -243,14 +140,17 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _private_methods(cls, keys: Any) -> Any:
-        if not isinstance(privacy := keys.get("privacy"), dict):
+        """Give a private run one method by default, since each further one adds noise to all."""
+        privacy = keys.get("privacy")
+        if not isinstance(privacy, dict):
             return keys
         by_client = str(privacy.get("unit")).strip().lower() == "client"
         return {"methods": ["fedavg" if by_client else "auto"], **keys}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        data, backbone = self.data, self.model.backbone
+        data = self.data
+        backbone = self.model.backbone
         if any(entry.backbone for entry in self.models):
             raise ValueError("a backbone serves all of 'models'; name it in model.backbone")
         if not backbone and data.source != "images" and data.image_size != 32:
@@ -273,4 +173,5 @@ class Config(Section):
         return bool(self.privacy and self.privacy.unit == "client")
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the config as a run stores it, and as `load_config` takes it."""
         return self.model_dump(mode="json", by_alias=True)

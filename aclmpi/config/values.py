@@ -16,6 +16,7 @@ from pydantic import (
 
 
 def _number(value: Any) -> Any:
+    """Take a decimal comma for a point, unless it could be a separator of thousands."""
     if isinstance(value, bool):
         raise ValueError("expected a number")
     if not isinstance(value, str):
@@ -26,6 +27,7 @@ def _number(value: Any) -> Any:
 
 
 def _whole(value: Any) -> Any:
+    """Take 1e3 for a whole number, but not 1,000 or 1.000."""
     if isinstance(value, str):
         if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", value):
             raise ValueError("write whole numbers without separators")
@@ -35,11 +37,14 @@ def _whole(value: Any) -> Any:
 
 
 def _word(value: Any) -> Any:
-    plain = isinstance(value, str) and ":" not in value  # module:name is code
-    return value.strip().lower().replace("_", "-") if plain else value
+    """Take a keyword in any letter case, and with underscores for its hyphens."""
+    if not isinstance(value, str) or ":" in value:  # module:name is code
+        return value
+    return value.strip().lower().replace("_", "-")
 
 
 def _several(value: Any) -> Any:
+    """Take one value, or words with commas between them, for a list."""
     if isinstance(value, str):
         return [part.strip() for part in value.split(",")]
     return [value] if isinstance(value, int | float) else value
@@ -55,6 +60,11 @@ def expecting(description: str) -> WrapValidator:
             raise ValueError(f"expected {description}") from None
 
     return WrapValidator(check)
+
+
+def short_for(key: str) -> BeforeValidator:
+    """Let a word stand for a whole section, in which it is the value of this key."""
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
 
 
 def one_of(choices: Collection[str]) -> AfterValidator:
@@ -80,14 +90,16 @@ NonNegative = Annotated[Real, Field(ge=0)]
 
 
 class Section(BaseModel):
+    """A frozen part of the config, which refuses any key that it does not know."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", str_strip_whitespace=True, coerce_numbers_to_str=True
     )
 
-    def _only_with(self, chooser: str, owners: dict[str, tuple[str, ...]]) -> None:
-        """Refuse a key that would have no effect. `owners` lists the choices that read each."""
+    def _only_with(self, chooser: str, takers: dict[str, tuple[str, ...]]) -> None:
+        """Refuse a key that would have no effect. `takers` lists the choices that read each."""
         chosen = getattr(self, chooser)
-        for key, choices in owners.items():
+        for key, choices in takers.items():
             default = type(self).model_fields[key].get_default(call_default_factory=True)
             if chosen not in choices and getattr(self, key) != default:
                 raise ValueError(

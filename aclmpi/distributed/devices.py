@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 import threadpoolctl
 import torch
@@ -13,23 +13,32 @@ import torch
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
 
+# glibc's numbers for two settings of `mallopt`.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+
 
 def usable_cores() -> frozenset[int]:
+    """Return the cores that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return frozenset(os.sched_getaffinity(0))
     return frozenset(range(os.cpu_count() or 1))
 
 
-def thread_share(mine: frozenset[int], everyones: Sequence[frozenset[int]]) -> int:
-    """This rank's cores, divided among the ranks that may run on them."""
+def thread_share(own_cores: frozenset[int], cores_by_rank: Sequence[frozenset[int]]) -> int:
+    """Return this rank's thread count: its cores, divided among the ranks that may use them."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdigit() and int(asked) > 0:
         return int(asked)
-    return max(1, len(mine) // sum(bool(mine & theirs) for theirs in everyones))
+    sharers = sum(1 for cores in cores_by_rank if cores & own_cores)
+    return max(1, len(own_cores) // sharers)
 
 
 def pick_device(wanted: str, local_rank: int, gpus: int) -> torch.device:
-    """Ask for GPUs by node: `--gpus-per-task` hides the neighbours' GPUs, which NCCL needs."""
+    """Return the device of a rank with this place on its host, which shows it so many GPUs.
+
+    Jobs should ask for GPUs by node: `--gpus-per-task` hides the neighbours', which NCCL needs.
+    """
     if wanted == "cuda" and gpus == 0:
         raise InputError(
             "train.device is cuda, but PyTorch sees no GPU. Ask the scheduler for one, "
@@ -41,6 +50,7 @@ def pick_device(wanted: str, local_rank: int, gpus: int) -> torch.device:
 
 
 def has_fast_bf16(device: torch.device) -> bool:
+    """Return whether the hardware computes in bf16 itself, rather than emulating it."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -48,54 +58,77 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 @contextmanager
 def claim_device(world: World, wanted: str, threads: int | None = None) -> Iterator[torch.device]:
-    """Collective. The caller's thread count and random state come back afterwards."""
-    local_rank, cores = world.on_this_host(usable_cores())
-    threads = threads or thread_share(usable_cores(), cores)
+    """Give this rank's device, with PyTorch set up for it. Every rank must enter it.
+
+    The caller's thread count and random state come back at the end of the block.
+    """
+    local_rank, cores_by_rank = world.on_this_host(usable_cores())
+    threads = threads or thread_share(usable_cores(), cores_by_rank)
     with world.agreement():
-        gpus = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
-        device = pick_device(wanted, local_rank, gpus)
-        if device.type == "cuda":
-            capability = torch.cuda.get_device_capability(device)
-            if problem := unsupported_gpu(capability, torch.cuda.get_arch_list()):
-                raise InputError(problem)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+        device = _usable_device(wanted, local_rank)
     _keep_freed_memory()
-    before = torch.get_num_threads()
+
+    with ExitStack() as settings:
+        settings.enter_context(_cpu_settings(threads))
+        gpus = []
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            settings.enter_context(exact_cuda())
+            gpus.append(device)
+        settings.enter_context(torch.random.fork_rng(gpus))
+        yield device
+
+
+def _usable_device(wanted: str, local_rank: int) -> torch.device:
+    gpus = 0
+    if wanted != "cpu" and torch.cuda.is_available():
+        gpus = torch.cuda.device_count()
+    device = pick_device(wanted, local_rank, gpus)
+    if device.type == "cuda":
+        capability = torch.cuda.get_device_capability(device)
+        problem = unsupported_gpu(capability, torch.cuda.get_arch_list())
+        if problem:
+            raise InputError(problem)
+    return device
+
+
+@contextmanager
+def _cpu_settings(threads: int) -> Iterator[None]:
+    threads_before = torch.get_num_threads()
     torch.set_num_threads(threads)
     # An unused weight's momentum decays into denormal numbers, which many CPUs crawl through.
     torch.set_flush_denormal(True)
     try:
-        with (
-            exact_cuda() if device.type == "cuda" else nullcontext(),
-            threadpoolctl.threadpool_limits(threads, "blas"),
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-        ):
-            yield device
+        with threadpoolctl.threadpool_limits(threads, "blas"):
+            yield
     finally:
         torch.set_flush_denormal(False)
-        torch.set_num_threads(before)
+        torch.set_num_threads(threads_before)
 
 
 @contextmanager
 def exact_cuda() -> Iterator[None]:
-    """By default, cuDNN rounds fp32 to TF32, and may sum in another order each time."""
-    before = torch.get_float32_matmul_precision()
+    """Keep a GPU from rounding fp32 to TF32, and from summing in another order each time."""
+    precision_before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:
-        with torch.backends.cudnn.flags(True, False, deterministic=True, allow_tf32=False):
+        with torch.backends.cudnn.flags(
+            enabled=True, benchmark=False, deterministic=True, allow_tf32=False
+        ):
             yield
     finally:
-        torch.set_float32_matmul_precision(before)
+        torch.set_float32_matmul_precision(precision_before)
 
 
 def unsupported_gpu(capability: tuple[int, int], built_for: Sequence[str]) -> str | None:
-    """Why PyTorch has no code for a GPU, if so. `built_for` is as ["sm_75", "compute_120"]."""
+    """Return why PyTorch has no code for a GPU, if so. `built_for` is as ["sm_75", "sm_90"]."""
+    major, minor = capability
+    is_amd = any("gfx" in name for name in built_for)
     oldest = min((int(re.sub(r"\D", "", name)) for name in built_for), default=0)
-    if 10 * capability[0] + capability[1] >= oldest or any("gfx" in name for name in built_for):
+    if is_amd or 10 * major + minor >= oldest:
         return None
     return (
-        f"This GPU has compute capability {capability[0]}.{capability[1]}, and this PyTorch needs "
+        f"This GPU has compute capability {major}.{minor}, and this PyTorch needs "
         f"{oldest / 10:.1f}. Install a build for an older CUDA (see pytorch.org), or set "
         "train.device=cpu."
     )
@@ -103,7 +136,9 @@ def unsupported_gpu(capability: tuple[int, int], built_for: Sequence[str]) -> st
 
 def _keep_freed_memory() -> None:
     """Stop glibc returning each step's activations to the kernel, to fault them in again."""
-    trim_threshold, mmap_threshold = -1, -3
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(mmap_threshold, 2**25)
-        mallopt(trim_threshold, 2**28)
+    if sys.platform != "linux":
+        return
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
+        mallopt(M_MMAP_THRESHOLD, 2**25)
+        mallopt(M_TRIM_THRESHOLD, 2**28)

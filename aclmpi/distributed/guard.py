@@ -6,13 +6,15 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from aclmpi.distributed.launch import FORWARDING_SECONDS, ROOT_HEAD_START
 from aclmpi.distributed.world import World
 from aclmpi.errors import RunError
 from aclmpi.memory import exhaustion_explained
 from aclmpi.text import printable
 
+# How long a rank with a RunError waits for the others to have one too.
 MEETING_SECONDS = 3.0
 
 
@@ -23,16 +25,14 @@ def guard(world: World) -> Iterator[None]:
         with exhaustion_explained():
             yield
         return
+    # A communicator of its own, since the other ranks may be inside any collective.
     meeting = world.comm.Dup()
     try:
         with exhaustion_explained():
             yield
     except RunError as error:
-        request, began = meeting.Ibarrier(), time.monotonic()
-        while not request.Test():
-            if time.monotonic() - began > MEETING_SECONDS:
-                _abort(world, f"aclmpi: rank {world.rank}: {error}", error.exit_code)
-            time.sleep(0.002)
+        if not _all_ranks_arrive(meeting):
+            _abort(world, f"aclmpi: rank {world.rank}: {error}", error.exit_code)
         meeting.Free()
         raise
     except KeyboardInterrupt:
@@ -42,10 +42,20 @@ def guard(world: World) -> Iterator[None]:
     meeting.Free()
 
 
-def _abort(world: World, message: str, code: int) -> NoReturn:
-    # Where many ranks fail alike, rank 0's abort arrives before the others repeat its message.
-    time.sleep(0 if world.is_root else 1.5)
+def _all_ranks_arrive(meeting: Any) -> bool:
+    request = meeting.Ibarrier()
+    deadline = time.monotonic() + MEETING_SECONDS
+    while not request.Test():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.002)
+    return True
+
+
+def _abort(world: World, message: str, exit_code: int) -> NoReturn:
+    if not world.is_root:
+        time.sleep(ROOT_HEAD_START)
     print(printable(message), file=sys.stderr, flush=True)
-    time.sleep(0.1)  # a launcher drops output that it has not forwarded yet
-    world.comm.Abort(code)
-    os._exit(code)  # MPICH's Abort can return
+    time.sleep(FORWARDING_SECONDS)
+    world.comm.Abort(exit_code)
+    os._exit(exit_code)  # MPICH's Abort can return

@@ -1,5 +1,7 @@
 """How a team divides the update of its flat buffers, which are (models, parameters)."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from aclmpi.distributed.reducer import Reducer
 
 # Below this, a second collective costs more than repeating the update.
 MIN_SHARDED = 2**17
+FLOAT_BYTES = 4
 
 
 class Replicated:
@@ -16,15 +19,18 @@ class Replicated:
         self.reducer = reducer
 
     def parts(self, flat: Tensor) -> list[Tensor]:
-        """Views of what this rank updates. A buffer with one column has a value for each model."""
+        """Return views of what this rank updates.
+
+        A buffer with a single column has one value for each model, which goes with every part.
+        """
         return [flat]
 
     def sum(self, flat: Tensor) -> None:
-        """Collective: make this rank's parts the sum over the team."""
+        """Make this rank's parts the sum over the team. Every member must call it."""
         self.reducer.sum(flat)
 
     def share(self, flat: Tensor) -> None:
-        """Collective: fill in the parts that the other ranks updated."""
+        """Fill in the parts that the other ranks updated. Every member must call it."""
 
 
 class Sharded(Replicated):
@@ -32,8 +38,10 @@ class Sharded(Replicated):
 
     def __init__(self, reducer: Reducer, width: int) -> None:
         super().__init__(reducer)
-        self._pieces = -(-4 * width // reducer.world.chunk_bytes)  # each short enough to send
-        self._scratch = torch.empty(width // self._pieces // reducer.world.size + 2)
+        # A model is cut into pieces that are short enough to send, and each of those into slices.
+        self._pieces = math.ceil(FLOAT_BYTES * width / reducer.world.chunk_bytes)
+        longest_slice = width // self._pieces // reducer.world.size + 2
+        self._scratch = torch.empty(longest_slice)
 
     def parts(self, flat: Tensor) -> list[Tensor]:
         if flat.shape[1] == 1:
@@ -49,6 +57,6 @@ class Sharded(Replicated):
             self.reducer.gather_slices(slices)
 
     def _slices(self, flat: Tensor) -> list[tuple[Tensor, ...]]:
-        """For each piece of each model, every rank's slice."""
+        """Return, for each piece of each model, every rank's slice."""
         pieces = (piece for row in flat for piece in row.tensor_split(self._pieces))
         return [piece.tensor_split(self.reducer.world.size) for piece in pieces]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,34 +13,47 @@ Ranks = tuple[int, ...]
 
 
 class Team(NamedTuple):
-    """`world` numbers the members from 0, and `reducer` sums tensors over them."""
+    """Ranks that work together. `world` numbers them from 0, and `reducer` sums their tensors."""
 
     world: World
     reducer: Reducer
 
     @classmethod
     def of(cls, reducer: Reducer) -> "Team":
+        """Return the team of the ranks that this reducer sums over."""
         return cls(reducer.world, reducer)
 
     def alone(self) -> "Team":
-        return Team.of(Reducer(World(self.world.mpi.COMM_SELF), self.reducer.device))
+        """Return a team of this rank alone, on the same device."""
+        world = World(self.world.mpi.COMM_SELF)
+        world.aggregator = self.world.aggregator.for_world(world)
+        return Team.of(Reducer(world, self.reducer.device))
 
 
 @contextmanager
 def form_teams(teams: Sequence[Ranks], everyone: Team) -> Iterator[Team]:
-    """Collective: this rank's team among the disjoint `teams`, or else itself alone."""
-    world, whole = everyone
-    if not teams or len(teams[0]) == world.size:
-        yield everyone if teams else everyone.alone()
+    """Give this rank's team among the disjoint `teams`, or else a team of itself alone.
+
+    Every rank must enter it. The teams' communicators are freed at the end of the block.
+    """
+    world, reducer = everyone
+    if not teams:
+        yield everyone.alone()
         return
-    place = next((i for i, ranks in enumerate(teams) if world.rank in ranks), None)
-    # PyTorch wants every rank to make every group, in one order.
-    new_group = partial(torch.distributed.new_group, timeout=PATIENCE)
-    groups = [new_group(list(ranks)) if whole.by_torch else None for ranks in teams]
-    with world.split(place) as own:
-        if own is None or place is None:
+    if len(teams[0]) == world.size:
+        yield everyone
+        return
+
+    place = next((place for place, ranks in enumerate(teams) if world.rank in ranks), None)
+    groups = []
+    if reducer.by_torch:
+        # PyTorch wants every rank to make every group, in one order.
+        groups = [torch.distributed.new_group(list(ranks), timeout=PATIENCE) for ranks in teams]
+    with world.split(place) as team_world:
+        if team_world is None or place is None:
             yield everyone.alone()
             return
-        yield Team.of(Reducer(own, whole.device, whole.route, groups[place]))
-    if whole.by_torch:
-        torch.distributed.destroy_process_group(groups[place])
+        group = groups[place] if groups else None
+        yield Team.of(Reducer(team_world, reducer.device, reducer.route, group))
+    if groups:
+        torch.distributed.destroy_process_group(group)

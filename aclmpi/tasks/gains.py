@@ -5,43 +5,72 @@ from typing import NamedTuple
 
 import numpy as np
 
-from aclmpi.tasks.metrics import Z_95, Metric, TestSet, by_client, sampling_variance, student
+from aclmpi.tasks.metrics import Z_95, Estimate, Metric, TestSet, by_client, sampling_error
 
 
 class Gains(NamedTuple):
-    """Above 0 is better. NaN for a client without a value, or with too little for an interval."""
+    """Each client's gain with the ends of its interval, and the mean gain. Above 0 is better.
+
+    An entry is NaN for a client without a value, or with too little for an interval.
+    """
 
     gain: np.ndarray
     low: np.ndarray
     high: np.ndarray
     mean: float  # over the clients
-    margin: float  # half the width of its interval
+    margin: float  # half the width of the mean's interval
+
+
+class _ClientGain(NamedTuple):
+    gain: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+    variance: float = math.nan
 
 
 def paired_gains(metric: Metric, ours: np.ndarray, theirs: np.ndarray, tests: TestSet) -> Gains:
-    rows = []
-    estimates = (by_client(metric, records, tests) for records in (ours, theirs))
-    for one, other, subjects in zip(*estimates, tests.units(), strict=True):
-        if one is None or other is None:
-            rows.append([math.nan] * 4)
-            continue
-        gain, change = metric.sign * (one.value - other.value), one.influence - other.influence
-        variance, count = sampling_variance(change, subjects)
-        centre, margin = gain, student(count) * math.sqrt(variance)
-        if metric.name == "accuracy" and subjects is None:
-            centre, margin = _bonett_price(change)
-        reach = metric.bounds[1] - metric.bounds[0]
-        ends = np.clip([centre - margin, centre + margin], -reach, reach)
-        rows.append([gain, *ends, variance if count > 1 else gain**2])
-    gains, low, high, variances = np.array(rows).T
-    if not (scored := np.isfinite(gains).sum()):
-        return Gains(gains, low, high, math.nan, math.nan)
+    """Return what the method with `ours` as its records gains over the one with `theirs`."""
+    clients = zip(
+        by_client(metric, ours, tests),
+        by_client(metric, theirs, tests),
+        tests.subjects_by_client(),
+        strict=True,
+    )
+    gains, low, high, variances = np.array([_client_gain(metric, *each) for each in clients]).T
+    scored = np.isfinite(gains).sum()
+    if not scored:
+        return Gains(gains, low, high, mean=math.nan, margin=math.nan)
     margin = Z_95 * math.sqrt(np.nansum(variances)) / scored
-    return Gains(gains, low, high, float(np.nanmean(gains)), float(margin))
+    return Gains(gains, low, high, mean=float(np.nanmean(gains)), margin=float(margin))
+
+
+def _client_gain(
+    metric: Metric, ours: Estimate | None, theirs: Estimate | None, subjects: np.ndarray | None
+) -> _ClientGain:
+    if ours is None or theirs is None:
+        return _ClientGain()
+    gain = metric.sign * (ours.value - theirs.value)
+    change = ours.influence - theirs.influence
+    error = sampling_error(change, subjects)
+    if metric.name == "accuracy" and subjects is None:
+        centre, margin = _bonett_price(change)
+    else:
+        centre, margin = gain, error.margin
+
+    lowest, highest = metric.bounds
+    low, high = np.clip([centre - margin, centre + margin], lowest - highest, highest - lowest)
+    # One example shows no variance, so its gain is taken to be all noise.
+    variance = error.variance if error.units > 1 else gain**2
+    return _ClientGain(gain, low, high, variance)
 
 
 def _bonett_price(change: np.ndarray) -> tuple[float, float]:
-    """Their adjusted Wald interval for paired proportions. It adds one example to each kind of
-    disagreement, so few examples give a wide interval even when the methods agree on all."""
-    up, down = (((change == side).sum() + 1) / (len(change) + 2) for side in (1, -1))
-    return up - down, Z_95 * math.sqrt((up + down - (up - down) ** 2) / (len(change) + 2))
+    """Return the centre and the margin of Bonett and Price's interval for paired proportions.
+
+    It adds one example to each kind of disagreement, so few examples give a wide interval even
+    when the methods agree on all of them.
+    """
+    count = len(change) + 2
+    won = ((change == 1).sum() + 1) / count
+    lost = ((change == -1).sum() + 1) / count
+    return won - lost, Z_95 * math.sqrt((won + lost - (won - lost) ** 2) / count)

@@ -12,8 +12,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Predictions:
-    """One entry for each input. `probabilities` is (inputs, classes), in the order of `classes`.
+    """A run's answers for some inputs, with one entry for each input.
 
+    `probabilities` has the shape (inputs, classes), in the order of `classes`.
     Without classes, `labels` has the predicted numbers or the risks. `columns` has all that the
     task predicts, by the names of the CSV file.
     """
@@ -28,20 +29,25 @@ class Predictions:
     id_kind: str = "row"
 
     def to_frame(self) -> "pandas.DataFrame":
+        """Return the table that `aclmpi predict` writes."""
         import pandas
 
         return pandas.DataFrame({self.id_kind: self.ids, "client": self.clients} | self.columns)
 
 
-def as_table(found: Predictions) -> tuple[list[str], Iterator[tuple[object, ...]]]:
-    """The header and the rows of a CSV file."""
+def as_table(predictions: Predictions) -> tuple[list[str], Iterator[tuple[object, ...]]]:
+    """Return the header and the rows of a CSV file."""
+    header = [predictions.id_kind, "client", *predictions.columns]
+    columns = [_cells(column) for column in predictions.columns.values()]
+    return header, zip(predictions.ids, predictions.clients, *columns, strict=True)
 
-    def cells(column: Any) -> list[object]:
-        if not isinstance(column, np.ndarray):
-            return column
-        if column.dtype == np.float32:
-            return column.astype(float).round(6).tolist()
+
+def _cells(column: Any) -> list[object]:
+    """Return a column's values, with no more digits than they have."""
+    if not isinstance(column, np.ndarray):
+        return column
+    if column.dtype == np.float32:
+        return column.astype(float).round(6).tolist()
+    if column.dtype == np.float64:
         return [float(f"{value:.10g}") for value in column]
-
-    rows = zip(found.ids, found.clients, *map(cells, found.columns.values()), strict=True)
-    return [found.id_kind, "client", *found.columns], rows
+    return column.tolist()

@@ -5,7 +5,7 @@ from support import ROOT
 
 from aclmpi import InputError
 from aclmpi.config import Config, load_config
-from aclmpi.config.loading import _valid_keys
+from aclmpi.config.messages import valid_keys
 
 CLEAN = "data:\n  source: arrays\n  path: données\nmethods: [local, aclmm]\ntrain:\n  lr: 0.001\n"
 
@@ -107,6 +107,6 @@ def test_a_resolved_config_reads_back_the_same(path):
 
 def test_the_manual_has_every_key():
     manual = (ROOT / "docs" / "config.md").read_text()
-    keys = _valid_keys(Config)
+    keys = valid_keys(Config)
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
     assert [key for key in leaves if f"`{key}`" not in manual] == []
