@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,137 +14,210 @@ from torch import Tensor, nn
 from aclmpi.errors import InputError, needs_extra
 
 MAX_TOKENS = 512
+PILLOW_BILINEAR = 2  # how an image processor's settings name that filter
 
 
 class Framing(NamedTuple):
-    """The network sees the central square of this `share` of the shorter side, at `side` pixels."""
+    """The part of an image that a backbone sees: a central square, resized."""
 
-    side: int
-    share: float
+    side: int  # in pixels, after resizing
+    share: float  # of the image's shorter side
     mode: str  # bilinear or bicubic
 
 
 def repository(name: str) -> str:
-    """On Hugging Face, where timm keeps its weights too; or a folder."""
-    kind, _, rest = name.partition(":")
-    if kind != "timm" or Path(rest).is_absolute():
-        return rest
-    with needs_extra("backbones", "model.backbone"):
-        import timm
-    if not timm.is_model(rest.partition(".")[0]):
+    """Return the Hugging Face repository, or the folder, with the files of a backbone's `name`."""
+    library, _, model_name = name.partition(":")
+    if library != "timm" or Path(model_name).is_absolute():
+        return model_name
+
+    timm = _import_timm()
+    architecture, has_tag, _ = model_name.partition(".")
+    if not timm.is_model(architecture):
         raise InputError(
-            f"model.backbone: timm has no model '{rest}'. Give a name from timm.list_pretrained()."
+            f"model.backbone: timm has no model '{model_name}'. Give a name from "
+            "timm.list_pretrained()."
         )
-    found = timm.get_pretrained_cfg(rest) if "." not in rest else None
-    return (found and found.hf_hub_id) or f"timm/{rest}"
-
-
-def _settings(folder: Path, name: str) -> Any:
-    return json.loads((folder / name).read_bytes()) if (folder / name).exists() else {}
-
-
-def _transformer(folder: Path, part: str) -> tuple[Any, Any]:
-    """The library, and the model or its `part`. No code of the repository's is run."""
-    with needs_extra("backbones", "model.backbone"):
-        import transformers
-    transformers.logging.set_verbosity(logging.ERROR)  # it lists the head that is left out
-    transformers.logging.disable_progress_bar()
-    model = transformers.AutoModel.from_pretrained(
-        folder, use_safetensors=True, trust_remote_code=False
-    ).float()
-    if model.config.is_encoder_decoder:
-        model = model.get_encoder()
-    return transformers, getattr(model, part, model)
+    if not has_tag:
+        default = timm.get_pretrained_cfg(model_name)
+        if default and default.hf_hub_id:
+            return default.hf_hub_id
+    return f"timm/{model_name}"
 
 
 class ImageBackbone(nn.Module):
-    """From (n, height, width, 1 or 3), where `levels` are black and white, to features."""
+    """Turns images of shape (n, height, width, 1 or 3) into features of shape (n, width)."""
 
     mean: Tensor
     std: Tensor
+    network: nn.Module
+    framing: Framing
 
     def __init__(self, folder: Path, side: int | None) -> None:
+        """Load the model in `folder`, for images of this `side`, or else of its own."""
         super().__init__()
-        self.levels = (0.0, 255.0)
-        self.options: dict[str, Any] | None = None  # of a call, for a model of transformers
-        from_timm = "architecture" in _settings(folder, "config.json")
-        mean, std = (self._from_timm if from_timm else self._from_transformers)(folder, side)
-        for name, values in (("mean", mean), ("std", std)):
-            self.register_buffer(name, torch.tensor(values, dtype=torch.float32).view(-1, 1, 1))
+        self.levels = (0.0, 255.0)  # the values of black and white in the inputs
+        self._from_timm = "architecture" in _settings(folder, "config.json")
+        if self._from_timm:
+            self._load_timm(folder, side)
+        else:
+            self._load_transformer(folder, side)
         self.requires_grad_(False).eval()
 
-    def _from_timm(self, folder: Path, side: int | None) -> tuple[Any, Any]:
-        with needs_extra("backbones", "model.backbone"):
-            import timm
-        fixed = _settings(folder, "config.json").get("pretrained_cfg", {}).get("fixed_input_size")
-        sized: dict[str, Any] = {"img_size": side} if side and fixed else {}
-        self.network = timm.create_model(f"local-dir:{folder}", True, num_classes=0, **sized)
-        own = timm.data.resolve_model_data_config(self.network)
-        mode = "bilinear" if own["interpolation"] == "bilinear" else "bicubic"
-        self.framing = Framing(side or own["input_size"][-1], own["crop_pct"], mode)
-        return own["mean"], own["std"]
+    def forward(self, x: Tensor) -> Tensor:
+        black, white = self.levels
+        x = (x.permute(0, 3, 1, 2).float() - black) / (white - black)
+        if x.shape[2:] != (self.framing.side, self.framing.side):
+            x = self._resize_and_crop(x)
+        x = (x.expand(-1, 3, -1, -1) - self.mean) / self.std
+        if self._from_timm:
+            return self.network(x)
 
-    def _from_transformers(self, folder: Path, side: int | None) -> tuple[Any, Any]:
+        # The pooler's output would not do: a classifier's checkpoint leaves that layer random.
+        hidden = self.network(pixel_values=x, **self._call_options).last_hidden_state
+        if hidden.ndim == 4:  # the maps of a convolutional network
+            return hidden.mean((2, 3))
+        return hidden[:, 0] if self._has_class_token else hidden.mean(1)
+
+    def _resize_and_crop(self, x: Tensor) -> Tensor:
+        """Return the framed squares of images of shape (n, channels, height, width)."""
+        side = self.framing.side
+        shorter_side = int(side / min(self.framing.share, 1))
+        factor = shorter_side / min(x.shape[2:])
+        size = [max(side, int(factor * length + 1e-6)) for length in x.shape[2:]]
+        # PyTorch's bicubic is Pillow's only with antialiasing.
+        x = nn.functional.interpolate(x, size, mode=self.framing.mode, antialias=True).clamp(0, 1)
+        # The two libraries round an odd margin differently.
+        to_whole = round if self._from_timm else int
+        top, left = (to_whole((length - side) / 2) for length in size)
+        return x[:, :, top : top + side, left : left + side]
+
+    def _load_timm(self, folder: Path, side: int | None) -> None:
+        timm = _import_timm()
+        pretraining = _settings(folder, "config.json").get("pretrained_cfg", {})
+        options = {}
+        if side and pretraining.get("fixed_input_size"):
+            options["img_size"] = side
+        self.network = timm.create_model(
+            f"local-dir:{folder}", pretrained=True, num_classes=0, **options
+        )
+
+        settings = timm.data.resolve_model_data_config(self.network)
+        self.framing = Framing(
+            side=side or settings["input_size"][-1],
+            share=settings["crop_pct"],
+            mode="bilinear" if settings["interpolation"] == "bilinear" else "bicubic",
+        )
+        self._register_scaling(settings["mean"], settings["std"])
+
+    def _load_transformer(self, folder: Path, side: int | None) -> None:
         if not _settings(folder, "preprocessor_config.json"):
             raise ValueError("it takes no images")
-        transformers, self.network = _transformer(folder, "vision_model")
-        processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-        own = processor.to_dict()
-        scaled = own["size"].get("shortest_edge") or own["size"]["height"]
-        kept = own["crop_size"]["height"] if own.get("do_center_crop") else scaled
-        mode = "bilinear" if own.get("resample") == 2 else "bicubic"
-        self.framing = Framing(side or kept, own.get("crop_pct") or kept / scaled, mode)
-        flag = "interpolate_pos_encoding"
-        self.options = (
-            {flag: True} if flag in inspect.signature(self.network.forward).parameters else {}
+        transformers = _import_transformers()
+        self.network = _load_encoder(folder, "vision_model")
+        self._call_options = {}
+        if "interpolate_pos_encoding" in inspect.signature(self.network.forward).parameters:
+            self._call_options["interpolate_pos_encoding"] = True
+        self._has_class_token = any(
+            "cls_token" in name or "class_embedding" in name
+            for name, _ in self.network.named_parameters()
         )
-        names = " ".join(name for name, _ in self.network.named_parameters())
-        self.summary_token = "cls_token" in names or "class_embedding" in names
-        return (own["image_mean"], own["image_std"]) if own.get("do_normalize") else (0, 1)
 
-    def forward(self, x: Tensor) -> Tensor:
-        (black, white), (side, share, mode) = self.levels, self.framing
-        x = (x.permute(0, 3, 1, 2).float() - black) / (white - black)
-        if x.shape[2:] != (side, side):
-            factor = int(side / min(share, 1)) / min(x.shape[2:])
-            size = [max(side, int(factor * length + 1e-6)) for length in x.shape[2:]]
-            # PyTorch's bicubic is Pillow's only with antialiasing.
-            x = nn.functional.interpolate(x, size, mode=mode, antialias=True).clamp(0, 1)
-            whole = round if self.options is None else int  # as timm does, or transformers
-            top, left = (whole((length - side) / 2) for length in size)
-            x = x[:, :, top : top + side, left : left + side]
-        x = (x.expand(-1, 3, -1, -1) - self.mean) / self.std
-        if self.options is None:
-            return self.network(x)
-        # Not the pooler's output: a classifier's checkpoint leaves that layer random.
-        hidden = self.network(pixel_values=x, **self.options).last_hidden_state
-        if hidden.ndim == 4:
-            return hidden.mean((2, 3))
-        return hidden[:, 0] if self.summary_token else hidden.mean(1)
+        processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        settings = processor.to_dict()
+        self.framing = _processor_framing(settings, side)
+        if settings.get("do_normalize"):
+            self._register_scaling(settings["image_mean"], settings["image_std"])
+        else:
+            self._register_scaling(0, 1)
+
+    def _register_scaling(self, mean: Any, std: Any) -> None:
+        """Keep the mean and deviation of pixels from 0 to 1: one for each channel, or for all."""
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
 
 
 class TextBackbone(nn.Module):
-    """The mean of a text's token states, or the first if a sentence model's settings say so."""
+    """Turns texts into features: the mean of their tokens' states, or else the first token's.
+
+    The first token's is used where the settings of a sentence model ask for it.
+    """
 
     def __init__(self, folder: Path, tokens: int | None) -> None:
+        """Load the model in `folder`, to read so many `tokens` of a text, or else its own number."""
         super().__init__()
         if not any(folder.glob("*token*")) and not any(folder.glob("vocab*")):
             raise ValueError("it takes no text")
-        transformers, self.network = _transformer(folder, "text_model")
+        transformers = _import_transformers()
+        self.network = _load_encoder(folder, "text_model")
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
-        most = min(self.tokenizer.model_max_length, MAX_TOKENS)
+
+        limit = min(self.tokenizer.model_max_length, MAX_TOKENS)
         usual = _settings(folder, "sentence_bert_config.json").get("max_seq_length")
-        self.tokens = min(tokens or usual or most, most)
-        self.first = _settings(folder, "1_Pooling/config.json").get("pooling_mode_cls_token", False)
+        self.tokens = min(tokens or usual or limit, limit)
+        pooling = _settings(folder, "1_Pooling/config.json")
+        self._uses_first_token = pooling.get("pooling_mode_cls_token", False)
         self.requires_grad_(False).eval()
 
     def forward(self, texts: Sequence[str]) -> Tensor:
-        options = {"padding": True, "truncation": True, "max_length": self.tokens}
-        batch = self.tokenizer([text or " " for text in texts], return_tensors="pt", **options)
+        batch = self.tokenizer(
+            [text or " " for text in texts],
+            return_tensors="pt",
+            padding=True,
+            truncation=True,
+            max_length=self.tokens,
+        )
         device = next(self.parameters()).device
-        numbers, mask = (batch[key].to(device) for key in ("input_ids", "attention_mask"))
+        numbers = batch["input_ids"].to(device)
+        mask = batch["attention_mask"].to(device)
         hidden = self.network(input_ids=numbers, attention_mask=mask).last_hidden_state
-        if self.first:
+        if self._uses_first_token:
             return hidden[:, 0]
-        return (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
+        lengths = mask.sum(1, keepdim=True).clamp(min=1)
+        return (hidden * mask[..., None]).sum(1) / lengths
+
+
+def _settings(folder: Path, name: str) -> Any:
+    """Return the content of one of a model's JSON files, or no settings if it has no such file."""
+    path = folder / name
+    return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def _processor_framing(settings: dict[str, Any], side: int | None) -> Framing:
+    """Return the framing that the `settings` of an image processor of transformers amount to."""
+    resized = settings["size"].get("shortest_edge") or settings["size"]["height"]
+    cropped = settings["crop_size"]["height"] if settings.get("do_center_crop") else resized
+    return Framing(
+        side=side or cropped,
+        share=settings.get("crop_pct") or cropped / resized,
+        mode="bilinear" if settings.get("resample") == PILLOW_BILINEAR else "bicubic",
+    )
+
+
+def _load_encoder(folder: Path, part: str) -> nn.Module:
+    """Return a transformers model's encoder, or its attribute `part` if it has one for each kind
+    of input. No code of the repository's is run.
+    """
+    model = _import_transformers().AutoModel.from_pretrained(
+        folder, use_safetensors=True, trust_remote_code=False
+    )
+    model = model.float()
+    if model.config.is_encoder_decoder:
+        model = model.get_encoder()
+    return getattr(model, part, model)
+
+
+def _import_timm() -> ModuleType:
+    with needs_extra("backbones", "model.backbone"):
+        import timm
+    return timm
+
+
+def _import_transformers() -> ModuleType:
+    """Return the library, silenced: it would list the weights of the head that is left out."""
+    with needs_extra("backbones", "model.backbone"):
+        import transformers
+    transformers.logging.set_verbosity(logging.ERROR)
+    transformers.logging.disable_progress_bar()
+    return transformers

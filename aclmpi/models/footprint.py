@@ -1,4 +1,4 @@
-"""Whether training a model would fit in memory."""
+"""Refusing a model whose training would not fit in memory."""
 
 from typing import Any
 
@@ -7,36 +7,54 @@ from torch import Tensor, nn
 
 from aclmpi.config import ModelConfig
 from aclmpi.memory import check_room
-from aclmpi.models.inference import in_batches
+from aclmpi.models.inference import evaluation_mode
 from aclmpi.models.networks import Shape
 from aclmpi.models.state import parameter_count
 
-# Of a weight: the first and the trained one, its gradient twice, its momentum, and a file's.
-COPIES = 6
+# Training holds so many copies of a weight: the initial one, the trained one, its gradient twice,
+# its momentum, and a file's.
+WEIGHT_COPIES = 6
+BYTES_PER_VALUE = 4
 
 
 def check_fits(model: nn.Module, config: ModelConfig, shape: Shape = (), batch: int = 0) -> None:
-    """Without a `batch`, of the weights alone, which need not exist yet."""
-    count, device = parameter_count(model), next(model.parameters()).device
-    activations = batch * _activations(model, torch.zeros(1, *shape, device=device)) if batch else 0
-    keys = "model.hidden" if config.name == "mlp" else "data.image_size, or take a smaller model"
+    """Raise InputError if there is no room to train `model` on a `batch` of inputs of `shape`.
+
+    Without a `batch`, only the weights are counted, and they may be on the meta device.
+    """
+    parameters = parameter_count(model)
+    device = next(model.parameters()).device
+    activations = 0
+    if batch:
+        activations = batch * _activations_per_example(model, shape, device)
+
+    remedy = "model.hidden" if config.name == "mlp" else "data.image_size, or take a smaller model"
+    if activations > parameters:
+        remedy = f"train.batch or {remedy}"
+    free_on_gpu = None
+    if device.type == "cuda":
+        free_on_gpu, _ = torch.cuda.mem_get_info(device)
     check_room(
-        4 * (COPIES * count + activations),
-        f"Training {config.name}, with {count:,} parameters,",
-        f"Lower {'train.batch or ' * (activations > count)}{keys}",
-        torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None,
+        BYTES_PER_VALUE * (WEIGHT_COPIES * parameters + activations),
+        f"Training {config.name}, with {parameters:,} parameters,",
+        f"Lower {remedy}",
+        free_on_gpu,
     )
 
 
-def _activations(model: nn.Module, x: Tensor) -> int:
-    """The values that the layers give for one example."""
+def _activations_per_example(model: nn.Module, shape: Shape, device: torch.device) -> int:
+    """Return how many values a model's innermost layers put out for one example."""
     sizes = []
 
-    def note(_: nn.Module, __: Any, output: Any) -> None:
-        sizes.append(output.numel() if isinstance(output, Tensor) else 0)
+    def record_size(_module: nn.Module, _arguments: Any, output: Any) -> None:
+        if isinstance(output, Tensor):
+            sizes.append(output.numel())
 
-    hooks = [m.register_forward_hook(note) for m in model.modules() if not [*m.children()]]
-    in_batches(model, torch.arange(2), 1, lambda _: model(torch.cat([x, x])))
+    innermost = [module for module in model.modules() if not list(module.children())]
+    hooks = [module.register_forward_hook(record_size) for module in innermost]
+    examples = torch.zeros(2, *shape, device=device)  # since some layers refuse a batch of one
+    with evaluation_mode(model), torch.no_grad():
+        model(examples)
     for hook in hooks:
         hook.remove()
-    return sum(sizes) // 2
+    return sum(sizes) // len(examples)

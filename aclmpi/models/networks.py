@@ -1,4 +1,4 @@
-"""The built-in networks: plain modules for one device. Each ends in a linear layer."""
+"""The built-in networks for vectors and images: plain modules that end in a linear layer."""
 
 import math
 from collections.abc import Sequence
@@ -8,24 +8,22 @@ from torch import nn
 from aclmpi.errors import InputError
 from aclmpi.models.fourier import Conv5x5
 
+# Of one input: (features,) or (channels, height, width).
 Shape = tuple[int, ...]
 
-
-def _dense(width: int, hidden: Sequence[int], classes: int) -> list[nn.Module]:
-    layers: list[nn.Module] = [nn.Flatten()]
-    for size in hidden:
-        layers += [nn.Linear(width, size), nn.ReLU(inplace=True)]
-        width = size
-    return [*layers, nn.Linear(width, classes)]
+NORM_GROUPS = 32
+# ResNet's usual stem divides each side by four, which leaves too little of images up to this side.
+MAX_SMALL_SIDE = 64
 
 
-def mlp(shape: Shape, classes: int, hidden: Sequence[int]) -> nn.Module:
-    return nn.Sequential(*_dense(math.prod(shape), hidden, classes))
+def mlp(shape: Shape, outputs: int, hidden: Sequence[int]) -> nn.Module:
+    """Return a network of dense layers with ReLU, of the widths `hidden`, on flattened inputs."""
+    return nn.Sequential(*_dense_layers(math.prod(shape), hidden, outputs))
 
 
 def cnn(
     shape: Shape,
-    classes: int,
+    outputs: int,
     *,
     filters: Sequence[int],
     pooled: Sequence[bool],
@@ -33,33 +31,63 @@ def cnn(
     kernel: int = 5,
     padding: int = 0,
 ) -> nn.Module:
-    """Pooling comes before ReLU: the same function, on a quarter of the values."""
+    """Return a network of convolutions with ReLU, followed by dense layers of the widths `hidden`.
+
+    `filters` and `pooled` have an entry for each convolution: its output channels, and whether
+    2×2 max pooling follows it.
+    """
     channels, height, width = shape
+    trimmed = kernel - 1 - 2 * padding  # from each side's length, by one convolution
     layers: list[nn.Module] = []
     for count, pool in zip(filters, pooled, strict=True):
-        if kernel == 5:
-            layers.append(Conv5x5(channels, count, padding))
-        else:
-            layers.append(nn.Conv2d(channels, count, kernel, padding=padding))
-        layers += [nn.MaxPool2d(2), nn.ReLU()] if pool else [nn.ReLU(inplace=True)]
+        layers.append(_convolution(channels, count, kernel=kernel, padding=padding))
         channels = count
-        height, width = ((n + 2 * padding - kernel + 1) // (1 + pool) for n in (height, width))
+        height, width = height - trimmed, width - trimmed
+        if pool:
+            # Pooling before ReLU is the same function, and leaves ReLU a quarter of the values.
+            layers += [nn.MaxPool2d(2), nn.ReLU()]
+            height, width = height // 2, width // 2
+        else:
+            layers.append(nn.ReLU(inplace=True))
+
     if min(height, width) < 1:
+        _, image_height, image_width = shape
         raise InputError(
-            f"Images of {shape[1]}×{shape[2]} are too small for this network. "
+            f"Images of {image_height}×{image_width} are too small for this network. "
             "Use model.name: mlp or mnist-cnn."
         )
-    return nn.Sequential(*layers, *_dense(channels * height * width, hidden, classes))
+    return nn.Sequential(*layers, *_dense_layers(channels * height * width, hidden, outputs))
 
 
-def resnet18(shape: Shape, classes: int) -> nn.Module:
-    """With GroupNorm, which no rank count affects; small images keep their size in the stem."""
-    from torchvision.models import resnet18
+def resnet18(shape: Shape, outputs: int) -> nn.Module:
+    """Return ResNet-18 with GroupNorm, which unlike BatchNorm no rank count affects."""
+    from torchvision import models
 
-    model = resnet18(num_classes=classes, norm_layer=lambda channels: nn.GroupNorm(32, channels))
-    if max(shape[1:]) <= 64:
-        model.conv1 = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False)
+    channels, height, width = shape
+    model = models.resnet18(num_classes=outputs, norm_layer=_group_norm)
+    filters = model.conv1.out_channels
+    if max(height, width) <= MAX_SMALL_SIDE:
+        model.conv1 = nn.Conv2d(channels, filters, 3, padding=1, bias=False)
         model.maxpool = nn.Identity()
     else:
-        model.conv1 = nn.Conv2d(shape[0], 64, 7, stride=2, padding=3, bias=False)
+        model.conv1 = nn.Conv2d(channels, filters, 7, stride=2, padding=3, bias=False)
     return model
+
+
+def _group_norm(channels: int) -> nn.Module:
+    return nn.GroupNorm(NORM_GROUPS, channels)
+
+
+def _convolution(channels: int, filters: int, *, kernel: int, padding: int) -> nn.Module:
+    if kernel == 5:
+        return Conv5x5(channels, filters, padding)
+    return nn.Conv2d(channels, filters, kernel, padding=padding)
+
+
+def _dense_layers(inputs: int, hidden: Sequence[int], outputs: int) -> list[nn.Module]:
+    layers: list[nn.Module] = [nn.Flatten()]
+    for width in hidden:
+        layers += [nn.Linear(inputs, width), nn.ReLU(inplace=True)]
+        inputs = width
+    layers.append(nn.Linear(inputs, outputs))
+    return layers

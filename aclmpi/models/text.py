@@ -1,4 +1,4 @@
-"""Networks for rows that end in a text's token numbers, after any other features."""
+"""The built-in networks for rows that end in a text's token numbers, after any other features."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -8,49 +8,69 @@ from torch import Tensor, nn
 
 from aclmpi.models.networks import Shape, mlp
 
-PADDING, UNKNOWN, FIRST_WORD = range(3)
-WIDTH, LAYERS, DENSE = 100, 2, 128
+# Token numbers.
+PADDING = 0
+UNKNOWN = 1
+FIRST_WORD = 2
+
+LSTM_WIDTH = 100  # of the embedding too
+LSTM_LAYERS = 2
+DENSE_WIDTH = 128
 
 
 class Tokens(Protocol):
-    """A text is `length` numbers below `size`."""
+    """What a network needs to know of a vocabulary."""
 
     @property
-    def length(self) -> int: ...
+    def length(self) -> int:
+        """How many token numbers stand for one text."""
 
     @property
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """How many different token numbers there are."""
 
 
 class BagOfWords(nn.Module):
-    """Replaces the tokens by an input for each word, which is 1 if the text has it."""
+    """Replaces a row's tokens by an input for each word, which is 1 if the text has that word."""
 
     def __init__(self, text: Tokens) -> None:
         super().__init__()
-        self.length, self.size = text.length, text.size
+        self.length = text.length
+        self.size = text.size
 
     def forward(self, x: Tensor) -> Tensor:
-        others, numbers = x[:, : -self.length], x[:, -self.length :].long()
-        present = torch.zeros((len(x), self.size), dtype=x.dtype, device=x.device)
-        present = present.scatter_add(1, numbers, torch.ones_like(numbers, dtype=x.dtype))
-        return torch.cat([others, present[:, FIRST_WORD:].clamp(max=1)], 1)
+        features, tokens = _split_row(x, self.length)
+        counts = torch.zeros((len(x), self.size), dtype=x.dtype, device=x.device)
+        counts = counts.scatter_add(1, tokens, torch.ones_like(tokens, dtype=x.dtype))
+        present = counts[:, FIRST_WORD:].clamp(max=1)
+        return torch.cat([features, present], 1)
 
 
-def bag_mlp(shape: Shape, classes: int, text: Tokens, hidden: Sequence[int]) -> nn.Module:
-    width = shape[0] - text.length + text.size - FIRST_WORD
-    return nn.Sequential(BagOfWords(text), *mlp((width,), classes, hidden).children())
+def bag_mlp(shape: Shape, outputs: int, text: Tokens, hidden: Sequence[int]) -> nn.Module:
+    """Return an MLP over a row's other features and its bag of words."""
+    features = shape[0] - text.length
+    words = text.size - FIRST_WORD
+    dense = mlp((features + words,), outputs, hidden)
+    return nn.Sequential(BagOfWords(text), *dense.children())
 
 
 class Lstm(nn.Module):
-    """LEAF's Sent140 network. Other features join the last state, before the dense layer."""
+    """LEAF's Sent140 network. A row's other features join the last state at the dense layer."""
 
-    def __init__(self, shape: Shape, classes: int, text: Tokens) -> None:
+    def __init__(self, shape: Shape, outputs: int, text: Tokens) -> None:
         super().__init__()
+        features = shape[0] - text.length
         self.length = text.length
-        self.embedding = nn.Embedding(text.size, WIDTH, padding_idx=PADDING)
-        self.lstm = nn.LSTM(WIDTH, WIDTH, LAYERS, batch_first=True)
-        self.dense = mlp((WIDTH + shape[0] - text.length,), classes, [DENSE])
+        self.embedding = nn.Embedding(text.size, LSTM_WIDTH, padding_idx=PADDING)
+        self.lstm = nn.LSTM(LSTM_WIDTH, LSTM_WIDTH, LSTM_LAYERS, batch_first=True)
+        self.dense = mlp((LSTM_WIDTH + features,), outputs, [DENSE_WIDTH])
 
     def forward(self, x: Tensor) -> Tensor:
-        states, _ = self.lstm(self.embedding(x[:, -self.length :].long()))
-        return self.dense(torch.cat([states[:, -1], x[:, : -self.length]], 1))
+        features, tokens = _split_row(x, self.length)
+        states, _ = self.lstm(self.embedding(tokens))
+        return self.dense(torch.cat([states[:, -1], features], 1))
+
+
+def _split_row(x: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """Return a batch's other features, and its last `length` columns as token numbers."""
+    return x[:, :-length], x[:, -length:].long()
