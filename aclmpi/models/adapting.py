@@ -14,10 +14,13 @@ from aclmpi.memory import exhaustion_explained
 from aclmpi.models.networks import Shape
 from aclmpi.plugins import brief
 
-# Operations that keep the range of their input.
+# Operations, by autograd's names, that keep the range of their input.
 RESHAPING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "ToCopy", "Alias")
-# Those after which not every number can come out.
+# Operations after which not every number can come out.
 BOUNDED = ("Softmax", "LogSoftmax", "Sigmoid", "Tanh", "Relu", "Softplus", "Exp", "Hardtanh", "Abs")
+# An inverse function is kept this far from the ends of its range, where it is infinite.
+EDGE = 1e-7
+LEAST_PROBABILITY = 1e-30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,41 +37,18 @@ class OutputRule:
 LOGITS = OutputRule(task_name="classes", gives_logits=True)
 
 
-def _log(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-    return output.float().clamp(min=1e-30).log()
+def adapt_model(
+    model: nn.Module, name: str, shape: Shape, width: int, *, rule: OutputRule | None
+) -> None:
+    """Put a model in float32 and in training mode, and apply the `rule`, if any, to its outputs.
 
-
-def _logit(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-    return output.float().logit(1e-7)
-
-
-def _atanh(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-    return output.float().clamp(-1 + 1e-7, 1 - 1e-7).atanh()
-
-
-UNDOING: dict[str, Callable[..., Tensor]] = {"Softmax": _log, "Sigmoid": _logit, "Tanh": _atanh}
-
-
-def _stay() -> None:
-    """On a GPU, `flatten_parameters` would move weights out of the buffer that is trained."""
-
-
-def keep_in_place(model: nn.Module) -> nn.Module:
-    for module in model.modules():
-        if isinstance(module, nn.RNNBase):
-            vars(module)["flatten_parameters"] = _stay
-    return model
-
-
-def adapted(
-    model: nn.Module, name: str, shape: Shape, width: int, rule: OutputRule | None
-) -> nn.Module:
-    """In training mode, and giving logits. One that would fail at its first step is refused now.
-
-    `rule` is None for a stored model that was trained on its outputs as they came.
+    Layers that the user froze stay in evaluation mode. A model that would fail at its first step
+    is refused here, with an InputError that calls it by its `name`.
     """
-    still = _frozen_layers(model)
-    output = _output(model.float().eval(), torch.zeros(2, *shape), name)
+    keep_weights_in_place(model)
+    frozen_layers = _frozen_layers(model)
+    model.float().eval()
+    output = _try_forward(model, torch.zeros(2, *shape), name)
     if not isinstance(output, Tensor) or output.shape != (2, width):
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise InputError(
@@ -76,23 +56,67 @@ def adapted(
         )
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"Model {name} has nothing to train. Leave some parameters unfrozen.")
-    # Positive, so that token numbers and the like stay in range.
-    inputs = torch.arange(4 * math.prod(shape)).sin().abs().view(4, *shape)
-    ending = _ending(output, lambda: _output(model, inputs, name))
-    if rule and rule.gives_logits and ending in UNDOING:
-        model.register_forward_hook(UNDOING[ending])
-    elif rule and not rule.gives_logits and ending in BOUNDED:
+
+    # Whatever always gives a distribution counts as a softmax, however it is computed.
+    if _is_distribution(output) and _is_distribution(_try_forward(model, _varied(shape), name)):
+        ending = "Softmax"
+    else:
+        ending = _last_operation(output)
+    if rule:
+        _apply_rule(model, name, rule, ending)
+
+    model.train()
+    for layer in frozen_layers:
+        layer.eval()
+
+
+def keep_weights_in_place(model: nn.Module) -> None:
+    """Stop recurrent layers from moving their weights out of the flat buffer that is trained.
+
+    On a GPU, their `flatten_parameters` would do that.
+    """
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            vars(module)["flatten_parameters"] = _do_nothing
+
+
+def _do_nothing() -> None:
+    pass
+
+
+def _apply_rule(model: nn.Module, name: str, rule: OutputRule, ending: str) -> None:
+    """Undo the operation `ending` in which a model ends, or refuse the model, as `rule` says."""
+    if rule.gives_logits and ending in INVERSES:
+        model.register_forward_hook(INVERSES[ending])
+    elif not rule.gives_logits and ending in BOUNDED:
         raise InputError(
             f"Model {name} ends in {ending}, and for {rule.task_name} it must give any number, "
             "since the targets are standardised. Remove that last step."
         )
-    model.train()
-    for layer in still:
-        layer.eval()
-    return model
 
 
-def _output(model: nn.Module, x: Tensor, name: str) -> Any:
+def _undo_softmax(_module: nn.Module, _arguments: Any, output: Tensor) -> Tensor:
+    return output.float().clamp(min=LEAST_PROBABILITY).log()
+
+
+def _undo_sigmoid(_module: nn.Module, _arguments: Any, output: Tensor) -> Tensor:
+    return output.float().logit(EDGE)
+
+
+def _undo_tanh(_module: nn.Module, _arguments: Any, output: Tensor) -> Tensor:
+    return output.float().clamp(-1 + EDGE, 1 - EDGE).atanh()
+
+
+# Forward hooks, by the operation that they undo.
+INVERSES: dict[str, Callable[[nn.Module, Any, Tensor], Tensor]] = {
+    "Softmax": _undo_softmax,
+    "Sigmoid": _undo_sigmoid,
+    "Tanh": _undo_tanh,
+}
+
+
+def _try_forward(model: nn.Module, x: Tensor, name: str) -> Any:
+    """Return a model's output, with its graph. Any exception becomes an InputError."""
     try:
         with exhaustion_explained(), torch.enable_grad():
             return model(x)
@@ -103,28 +127,41 @@ def _output(model: nn.Module, x: Tensor, name: str) -> Any:
         ) from None
 
 
-def _ending(output: Tensor, more: Callable[[], Tensor]) -> str:
-    """The last operation that changes values. Whatever gives a distribution is a softmax."""
+def _varied(shape: Shape) -> Tensor:
+    """Return four made-up inputs from 0 to 1, in which token numbers and the like stay in range."""
+    return torch.arange(4 * math.prod(shape)).sin().abs().view(4, *shape)
 
-    def sums_to_one(rows: Tensor) -> bool:
-        return bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() < 1e-4).all())
 
-    if sums_to_one(output) and sums_to_one(more()):
-        return "Softmax"
+def _is_distribution(rows: Tensor) -> bool:
+    sum_to_one = (rows.sum(1) - 1).abs() < 1e-4
+    return bool((rows >= 0).all() and sum_to_one.all())
+
+
+def _last_operation(output: Tensor) -> str:
+    """Return autograd's name for the last operation that changed the values, or "" if none did."""
     node = output.grad_fn
-    while node and (name := node.name().partition("Backward")[0]) in RESHAPING:
-        node = node.next_functions[0][0]
-    return name if node else ""
+    while node:
+        operation, _, _ = node.name().partition("Backward")
+        if operation not in RESHAPING:
+            return operation
+        node, _ = node.next_functions[0]
+    return ""
 
 
 def _frozen_layers(model: nn.Module) -> list[nn.Module]:
-    """Those with running statistics that the user froze, or alone put in evaluation mode."""
-    found = []
+    """Return the layers that are to stay in evaluation mode while the model trains.
+
+    Those are the layers with running statistics inside a module whose parameters are all frozen.
+    If the user put a part of a training model in evaluation mode, that also holds for such a layer,
+    and for a frozen module as a whole.
+    """
+    layers: list[nn.Module] = []
     for module in model.modules():
-        own = [parameter.requires_grad for parameter in module.parameters()]
-        resting = model.training and not module.training
-        if own and not any(own):
-            found += [m for m in module.modules() if isinstance(m, _NormBase)] + [module] * resting
-        elif resting and isinstance(module, _NormBase):
-            found.append(module)
-    return found
+        trained = [parameter.requires_grad for parameter in module.parameters()]
+        is_frozen = bool(trained) and not any(trained)
+        set_to_evaluate = model.training and not module.training
+        if is_frozen:
+            layers += [inner for inner in module.modules() if isinstance(inner, _NormBase)]
+        if set_to_evaluate and (is_frozen or isinstance(module, _NormBase)):
+            layers.append(module)
+    return layers

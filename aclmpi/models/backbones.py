@@ -144,7 +144,7 @@ class TextBackbone(nn.Module):
     """
 
     def __init__(self, folder: Path, tokens: int | None) -> None:
-        """Load the model in `folder`, to read so many `tokens` of a text, or else its own number."""
+        """Load the model in `folder`, to read so many `tokens` of a text, or its usual number."""
         super().__init__()
         if not any(folder.glob("*token*")) and not any(folder.glob("vocab*")):
             raise ValueError("it takes no text")
@@ -196,8 +196,9 @@ def _processor_framing(settings: dict[str, Any], side: int | None) -> Framing:
 
 
 def _load_encoder(folder: Path, part: str) -> nn.Module:
-    """Return a transformers model's encoder, or its attribute `part` if it has one for each kind
-    of input. No code of the repository's is run.
+    """Return the encoder of a transformers model. No code of the repository's is run.
+
+    Of a model for both images and text, it is the attribute that `part` names.
     """
     model = _import_transformers().AutoModel.from_pretrained(
         folder, use_safetensors=True, trust_remote_code=False

@@ -48,5 +48,5 @@ def check_task(config: DataConfig) -> None:
 def stored_task(classes: list[Any], stored: Mapping[str, Any]) -> Task:
     """Return the fitted task whose `stored()` gave this entry."""
     fields = dict(stored)
-    name = fields.pop("task", "classification")  # TRANSITION
+    name = fields.pop("task")
     return find_task(name).from_stored(classes, fields)

@@ -1,104 +1,134 @@
-"""A run's record of every test example, and the metrics that follow from it."""
+"""A run's record of every test example: storing it, reading it, and the metrics that follow.
 
+scores.npz has the first column of each method's records. records.npz has the other columns, each
+client's histogram of errors, and which examples belong to one subject.
+"""
+
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from aclmpi.storage import layout
+from aclmpi.storage.files import missing_or_damaged
 from aclmpi.storage.folder import RunFolder
 from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.gains import Gains, paired_gains
 from aclmpi.tasks.metrics import Metric, TestSet, summary
 from aclmpi.tasks.registry import stored_task
-from aclmpi.tasks.task import Task, widened
+from aclmpi.tasks.task import Task
 
 
-class Scored(NamedTuple):
-    """One method's records, and each client's histogram of errors on held-out training rows."""
+@dataclass(frozen=True, kw_only=True)
+class Scored:
+    """What scoring one method gave."""
 
-    records: np.ndarray
-    errors: np.ndarray
+    records: np.ndarray  # of each test example, client after client
+    errors: np.ndarray  # each client's histogram of errors on held-out training examples
 
 
 def margins(task: Task, errors: np.ndarray) -> np.ndarray:
+    """Return the error that each client's intervals allow, from all clients' histograms."""
     return task.margins(errors, errors.sum(0))
 
 
-def _whole(task: Task, scored: Scored, tests: TestSet) -> np.ndarray:
-    """As a metric takes them."""
-    return np.column_stack([scored.records, np.repeat(margins(task, scored.errors), tests.sizes)])
+def results_of(task: Task, scored: Scored, tests: TestSet, *, every_metric: bool) -> dict[str, Any]:
+    """Return a method's scores for results.json: by every metric, or by the first alone."""
+    records = _with_margins(task, scored, tests)
+    metrics = task.metrics if every_metric else task.metrics[:1]
+    summaries = {metric.name: summary(metric, records, tests) for metric in metrics}
+    return task.headline_results(summaries) | {"metrics": summaries}
 
 
-def results_of(task: Task, scored: Scored, tests: TestSet, every: bool = True) -> dict[str, Any]:
-    """A method's scores in results.json: by `every` metric, or by the first."""
-    records, metrics = _whole(task, scored, tests), task.metrics[: None if every else 1]
-    found = {metric.name: summary(metric, records, tests) for metric in metrics}
-    return task.headline_results(found) | {"metrics": found}
+def store_scores(folder: RunFolder, task: Task, methods: dict[str, Scored], tests: TestSet) -> None:
+    """Write each method's records and histograms."""
+    first_columns: dict[str, np.ndarray] = {}
+    arrays = {}
+    if tests.subjects is not None:
+        arrays["subjects"] = tests.subjects
+    for method, scored in methods.items():
+        first_columns[method] = scored.records[:, 0].astype(task.score_type)
+        arrays[f"{method}/records"] = scored.records[:, 1:]
+        arrays[f"{method}/errors"] = scored.errors
+    folder.write_arrays(layout.SCORES, first_columns)
+    folder.write_arrays(layout.RECORDS, arrays)
 
 
-def store_scores(
-    folder: RunFolder, task: Task, methods: dict[str, Scored], tests: TestSet | None
-) -> None:
-    """scores.npz has the records' first column, and records.npz the rest. Without `tests`, no
-    example's is kept."""
-    if tests is None:
-        folder.write_arrays("records.npz", {f"{m}/errors": s.errors for m, s in methods.items()})
-        return
-    kind = task.score_type
-    folder.write_arrays("scores.npz", {m: s.records[:, 0].astype(kind) for m, s in methods.items()})
-    arrays = {} if tests.subjects is None else {"subjects": tests.subjects}
-    for method, (records, errors) in methods.items():
-        arrays |= {f"{method}/records": records[:, 1:], f"{method}/errors": errors}
-    folder.write_arrays("records.npz", arrays)
+def store_errors_only(folder: RunFolder, methods: dict[str, Scored]) -> None:
+    """Write each method's histograms, for a run that keeps nothing of any single example."""
+    arrays = {f"{method}/errors": scored.errors for method, scored in methods.items()}
+    folder.write_arrays(layout.RECORDS, arrays)
+
+
+def _with_margins(task: Task, scored: Scored, tests: TestSet) -> np.ndarray:
+    """Return the records as a metric takes them: with the client's margin as a last column."""
+    of_examples = np.repeat(margins(task, scored.errors), tests.sizes)
+    return np.column_stack([scored.records, of_examples])
 
 
 class Scores:
-    """Of a finished run. One of format 1 has accuracy alone."""
+    """The scores of a finished run. The records are read when they are first needed."""
 
     def __init__(self, run: StoredRun) -> None:
         encoding = run.record["encoding"]
-        self.run, self.task = run, stored_task(encoding["labels"], encoding.get("target", {}))
-        self.complete = "task" in run.results
+        self.run = run
+        self.task = stored_task(encoding["labels"], encoding["target"])
         self.metrics = {metric.name: metric for metric in self.task.metrics}
-        self.first = self.task.metrics[0]
-        self.lead = self.metrics[run.results.get("metric", self.first.name)]
+        self.first = self.task.metrics[0]  # by which runs and seeds are compared
+        self.complete = True  # TEMPORARY
         self._records: dict[str, np.ndarray] = {}
+
+    @property
+    def lead(self) -> Metric:
+        """The metric by which a report judges this run's methods."""
+        return self.metrics[self.run.results["metric"]]
 
     @cached_property
     def tests(self) -> TestSet:
-        subjects = self.run.arrays("records.npz", "subjects") if self.complete else {}
-        return TestSet(np.array(self.run.record["test_sizes"]), subjects.get(""))
+        """How the test examples divide into clients and subjects."""
+        sizes = np.array(self.run.record["test_sizes"])
+        return TestSet(sizes, self.run.array(layout.RECORDS, "subjects"))
 
     def summary(self, method: str, metric: Metric) -> dict[str, Any]:
-        found = self.run.methods[method]
-        if self.complete:
-            return found["metrics"][metric.name]
-        return {"mean": found["accuracy"], "per_client": found["per_client"], "interval": None}
+        """Return a metric's entry for a method in results.json."""
+        return self.run.methods[method]["metrics"][metric.name]
 
     def mean(self, method: str, metric: Metric) -> float:
-        return float(np.array(self.summary(method, metric)["mean"], float))
+        """Return a metric's mean over the clients, or NaN if no client has a value."""
+        mean = self.summary(method, metric)["mean"]
+        return np.nan if mean is None else float(mean)
 
     def merits(self, method: str, metric: Metric) -> np.ndarray:
-        """Each client's value, negated if lower is better; or NaN."""
+        """Return each client's value, negated if lower is better, and NaN where it has none."""
         return metric.sign * np.array(self.summary(method, metric)["per_client"], float)
 
     def worst(self, method: str, metric: Metric) -> float:
+        """Return the value of the client that does worst, of those that have one."""
         return metric.sign * float(np.fmin.reduce(self.merits(method, metric)))
 
     def errors(self, method: str) -> np.ndarray:
+        """Return each client's histogram of held-out errors, of shape (clients, bins)."""
         if not self.task.bins:
             return np.zeros((len(self.run.clients), 0))
-        return self.run.arrays("records.npz", f"{method}/errors")[""]
+        return self._read(layout.RECORDS, f"{method}/errors")
 
     def records(self, method: str) -> np.ndarray:
+        """Return the record of each test example, as a metric takes it."""
         if method not in self._records:
-            found = self.run.arrays("scores.npz")[method]
-            if self.complete:
-                rest = self.run.arrays("records.npz", f"{method}/records")[""]
-                found = np.column_stack([found, rest])
-            scored = Scored(widened(found, self.task.record_width), self.errors(method))
-            self._records[method] = _whole(self.task, scored, self.tests)
+            first_column = self._read(layout.SCORES, method)
+            other_columns = self._read(layout.RECORDS, f"{method}/records")
+            records = np.column_stack([first_column, other_columns])
+            scored = Scored(records=records, errors=self.errors(method))
+            self._records[method] = _with_margins(self.task, scored, self.tests)
         return self._records[method]
 
     def gains(self, method: str, over: str) -> Gains:
+        """Return what each client gains by `method` over another, in the leading metric."""
         return paired_gains(self.lead, self.records(method), self.records(over), self.tests)
+
+    def _read(self, name: str, key: str) -> np.ndarray:
+        array = self.run.array(name, key)
+        if array is None:
+            raise missing_or_damaged(self.run.path / name)
+        return array

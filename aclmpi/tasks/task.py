@@ -333,10 +333,3 @@ def weighted_mean(values: Iterable[Tensor], weights: np.ndarray) -> Tensor:
 
 def task_of(encoding: Any) -> Task:  # TRANSITION
     return encoding.task
-
-
-def widened(records: np.ndarray, width: int) -> np.ndarray:  # TRANSITION
-    """Formats 1 and 2 kept only the first column: whether each answer was right."""
-    if records.ndim == 2:
-        return records
-    return np.column_stack([records, np.full((len(records), width - 1), np.nan)]).astype(np.float32)

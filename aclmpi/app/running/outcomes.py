@@ -16,14 +16,12 @@ from aclmpi.distributed.world import World
 from aclmpi.engine.jobs import Job
 from aclmpi.engine.recording.progress import Outcome
 from aclmpi.engine.recording.recorder import LatestLoss
-from aclmpi.engine.rounds.sampling import ClientSampler
-from aclmpi.methods.partial.members import members_name
 from aclmpi.reports.tensorboard import Log
 from aclmpi.storage import layout
 from aclmpi.storage.folder import RunFolder
 from aclmpi.storage.spreadsheet import write_csv
 from aclmpi.tasks.metrics import TestSet
-from aclmpi.tasks.scores import Scored, results_of, store_scores
+from aclmpi.tasks.scores import Scored, results_of, store_errors_only, store_scores
 
 TEST_SUBJECTS = Label("which test examples belong to the same subject", Content.PER_ROW)
 TEST_ROWS = Label("the lines or files that were held out for testing", Content.PER_ROW)
@@ -71,30 +69,30 @@ class Outcomes:
         self, job: Job, outcomes: dict[str, Outcome], final_step: int, latest: LatestLoss
     ) -> None:
         """Add the points of a job's curves up to `final_step` to its TensorBoard logs."""
+        if not (job.kind.serves_clients or job.kind.reports_loss):
+            return
         for name, outcome in outcomes.items():
             curves = _up_to(final_step, self._curves(job, outcome))
-            if job.members:  # which are scored only once they are blended
-                name = name.removesuffix(members_name(""))
+            if not job.kind.serves_clients:  # its models are scored only once they are blended
                 curves = {"loss": curves["loss"]}
-            if job.weights.shape[0] > 1 and not job.rounds:
+            if len(job.scheduled_models) > 1:
                 # The mean over the models must wait for the last of them, so this shows some life.
                 curves["loss_of_current_models"] = [latest]
-            self._log(name).extend(curves)
+            self._log(job.part_of or name).extend(curves)
 
     def finish_job(self, job: Job, outcomes: dict[str, Outcome]) -> None:
         """Add the results of a finished job's outputs, unless they have yet to be blended."""
         self._advance(job.name, 1)
-        if job.rounds and not self.setup.config.privacy:
-            self._warn_of_absent_clients(job)
-        if job.members:
-            return
-        details = {"rounds": job.steps} if job.rounds else {}
-        for name, outcome in outcomes.items():
-            self.add(name, job, outcome, details)
+        sizes = self.setup.data.federation.sizes
+        for note in job.kind.closing_notes(job, self.setup.config, sizes):
+            self.say(note)
+        if job.kind.serves_clients:
+            for name, outcome in outcomes.items():
+                self.add(name, job, outcome, job.kind.result_fields(job))
 
     def add(self, name: str, job: Job, outcome: Outcome, details: dict[str, Any]) -> None:
         """Add a finished method to results.partial.json, with its first metric and `details`."""
-        scored = Scored(outcome.records, outcome.errors)
+        scored = Scored(records=outcome.records, errors=outcome.errors)
         curves = self._curves(job, outcome)
         self.scored[name] = scored
         self.methods[name] = {
@@ -114,7 +112,10 @@ class Outcomes:
         That is the task's choice, or its first metric if some method has no value for that one.
         """
         scored = {name: self.scored[name] for name in names}
-        store_scores(self.folder, self._task, scored, None if self._anonymous else self._tests)
+        if self._anonymous:
+            store_errors_only(self.folder, scored)
+        else:
+            store_scores(self.folder, self._task, scored, self._tests)
         methods = {
             name: self.methods[name] | self._results(scored[name], every_metric=True)
             for name in names
@@ -124,24 +125,15 @@ class Outcomes:
             lead = self._task.metrics[0].name
         return methods, lead
 
-    def _warn_of_absent_clients(self, job: Job) -> None:
-        config = self.setup.config
-        sampler = ClientSampler(self.setup.data.federation.sizes, config.fed.share, config.seed)
-        absent = sampler.never_drawn(job.steps)
-        if absent:
-            self.say(
-                f"{job.name}: {absent:,} clients were in no round. Raise fed.rounds or fed.share."
-            )
-
     def _log(self, name: str) -> Log:
         if name not in self._logs:
             self._logs[name] = Log(self.folder.path / layout.TENSORBOARD / name)
         return self._logs[name]
 
     def _curves(self, job: Job, outcome: Outcome) -> Curves:
-        """Return an outcome's curves. That of a private run's training loss is empty."""
+        """Return an outcome's curves. That of the loss is empty if the job reports none."""
         scores = _points(job.marks, outcome.scores)
-        if self.setup.config.privacy:
+        if not job.kind.reports_loss:
             return {"loss": [], self._task.curve: scores}
         mean_losses = outcome.losses / np.diff(job.curve_ends)
         losses = _points(job.curve_ends[1:].tolist(), mean_losses)
@@ -149,7 +141,7 @@ class Outcomes:
 
     def _results(self, scored: Scored, *, every_metric: bool) -> dict[str, Any]:
         """Return a method's scores for results.json. An anonymous run has none for a client."""
-        results = results_of(self._task, scored, self._tests, every=every_metric)
+        results = results_of(self._task, scored, self._tests, every_metric=every_metric)
         if self._anonymous:
             for entry in (results, *results["metrics"].values()):
                 _blank_per_client_values(entry)

@@ -81,7 +81,7 @@ def check_served(
     Return any notes for the user. For networks that are not built in, also store the
     fingerprints by which serving notices changed code. Only rank 0 calls it, on its own clients.
     """
-    run = StoredRun(folder.path, {"metric": setup.data.task.metrics[0].name} | results)
+    run = StoredRun(folder.path, results)
     models = Models(run, code=setup.code)
     has_outside_network = run.has(layout.CONSTANTS)
     fingerprints = {}

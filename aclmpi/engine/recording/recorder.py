@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from aclmpi.engine.jobs import SHARED, Job
+from aclmpi.engine.jobs import Job
 from aclmpi.engine.recording.checkpoints import Checkpoints
 from aclmpi.engine.recording.progress import Finished, Outcome, Progress, Snapshot, Tally
 from aclmpi.engine.scheduling.schedule import Schedule
@@ -110,9 +110,13 @@ class Recorder:
     def steps_done(self) -> dict[str, dict[int, int]]:
         """Return, by job and model, the steps that were done when this attempt began.
 
-        A model that had not started is left out. A round-based job counts as the model SHARED.
+        A model that had not started is left out.
         """
-        return {name: self._steps_done_of(job) for name, job in self.jobs.items()}
+        done = {}
+        for name, job in self.jobs.items():
+            running = self.progress.running.get(name, {})
+            done[name] = job.steps_done(running, self.progress.outcomes[name].stored)
+        return done
 
     def expect(self, schedule: Schedule) -> None:
         """Take note of the assignments to come, and announce the jobs that have none left."""
@@ -180,7 +184,7 @@ class Recorder:
     def _start_afresh(self, job: Job, test_sizes: np.ndarray, task: Task) -> None:
         """Forget any snapshots of a job, and give each of its outputs a blank outcome."""
         self.progress.running.pop(job.name, None)
-        scored_examples = 0 if job.members else int(test_sizes.sum())
+        scored_examples = int(test_sizes.sum()) if job.kind.serves_clients else 0
         for output in job.outputs:
             self.progress.outcomes[output] = Outcome(
                 records=np.full((scored_examples, task.record_width), np.nan, np.float32),
@@ -188,17 +192,6 @@ class Recorder:
                 scores=np.zeros(len(job.marks)),
                 errors=np.zeros((len(test_sizes), task.bins), np.int32),
             )
-
-    def _steps_done_of(self, job: Job) -> dict[int, int]:
-        finished = self.progress.outcomes[job.name].stored
-        running = self.progress.running.get(job.name, {})
-        if not job.rounds:
-            return running | dict.fromkeys(finished, job.steps)
-        if finished:
-            return {SHARED: job.steps}
-        if SHARED in running:
-            return {SHARED: running[SHARED]}
-        return {}
 
     def _outcomes_of(self, job: Job) -> dict[str, Outcome]:
         return {output: self.progress.outcomes[output] for output in job.outputs}
@@ -216,8 +209,8 @@ class Recorder:
             self.ended += 1
         if tally.steps:
             self._total_steps[job.name] += tally.steps
-            models = 1 if job.rounds else job.weights.shape[0]
-            self.observer.show_progress(job, self._total_steps[job.name] / (job.steps * models))
+            all_steps = job.steps * len(job.scheduled_models)
+            self.observer.show_progress(job, self._total_steps[job.name] / all_steps)
         if tally.spans and not self.failure:
             self._log_curves(job, tally)
 
@@ -261,6 +254,6 @@ def _resumed_frontier(job: Job, steps_done: dict[int, int]) -> CurveFrontier:
     """Return the frontier of a job whose models have already taken these steps."""
     frontier = CurveFrontier(job)
     for model, step in steps_done.items():
-        (share,) = job.served([model])
+        (share,) = job.curve_shares([model])
         frontier.add(0, step, share)
     return frontier

@@ -76,9 +76,9 @@ def _record_from_2(record: Document, folder: Neighbours) -> None:
     record.setdefault("usual", {})
     encoding = record["encoding"]
     encoding.setdefault("bounds", None)
+    encoding["target"].setdefault("task", "classification")  # classes had an empty entry
     for feature in encoding["reader"].get("features", []):
         feature.setdefault("percent", None)
-    # TARGET
 
     config = record["config"]
     record["implied_settings"] = _implied_settings(config)
