@@ -1,7 +1,15 @@
-"""Run folders as each format stored them. Never regenerate them: they stand for users' runs."""
+"""Run folders as each format stored them. Never regenerate them: they stand for users' runs.
 
+A sample is named for the format of its checkpoints. Its run folder has format 1 in the samples 1
+and 2, format 2 in the samples 3, and format 3 in the samples 4.
+"""
+
+import hashlib
+import json
 import shutil
+import sys
 from pathlib import Path
+from unittest.mock import ANY
 
 import pandas as pd
 import pytest
@@ -9,6 +17,12 @@ from support import ACLMPI, TESTS, execute, largest_difference, read_json
 
 import aclmpi
 from aclmpi.app.cli import main
+from aclmpi.config import load_config
+from aclmpi.storage.stored import StoredRun
+from aclmpi.tasks.scores import Scores
+
+TABLE_SAMPLES = ["format-3-classes", "format-3-numbers", "format-3-times"]
+FROZEN_SAMPLES = ["format-3-frozen"]
 
 
 @pytest.fixture(params=["format-1", "format-2"])
@@ -72,3 +86,99 @@ def test_a_private_run_predicts_and_resumes_within_its_budget():
     after = aclmpi.run("config.yaml", "interrupted", resume=True)["privacy"]
     assert [entry["noise"] for entry in before] == [entry["noise"] for entry in after["ledger"]]
     assert 4.99 < after["epsilon"][0] <= 5
+
+
+def unpack(sample):
+    shutil.copytree(TESTS / "stored" / sample, ".", dirs_exist_ok=True)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("sample", TABLE_SAMPLES)
+def test_a_table_run_of_each_task_predicts_joins_and_resumes_as_it_did(sample):
+    unpack(sample)
+    before = contents("finished")
+    predicts("finished", "t.csv", "expected.csv")
+    predicts("finished", "new.csv", "expected-new.csv")
+    assert contents("finished") == before
+
+    shutil.rmtree("finished/joined")
+    aclmpi.join("finished", "new.csv", "Joined")
+    predicts("finished", "new.csv", "expected-new.csv")
+
+    resumed = aclmpi.run("config.yaml", "interrupted", resume=True)
+    predicts("interrupted", "t.csv", "expected.csv")
+    stored = read_json("finished/results.json")
+    for method, results in stored["methods"].items():
+        expected = results["metrics"][stored["metric"]]["per_client"]
+        found = resumed["methods"][method]["metrics"][stored["metric"]]["per_client"]
+        assert found == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_client_joins_a_stored_blend_under_the_priors_that_it_stored():
+    unpack("format-3-partial")
+    shutil.rmtree("finished/joined")
+    aclmpi.join("finished", "new.csv", "Joined")
+    found = aclmpi.predict("finished", "new.csv").labels
+    assert found == pytest.approx(pd.read_csv("expected-new.csv").prediction.tolist(), rel=1e-3)
+
+
+@pytest.mark.parametrize("sample", FROZEN_SAMPLES)
+def test_random_frozen_tensors_are_those_of_the_stored_run(sample, monkeypatch):
+    unpack(sample)
+    monkeypatch.delitem(sys.modules, "frozen_nets", raising=False)
+    predicts("finished", "t.csv", "expected.csv")
+    aclmpi.run("config.yaml", "interrupted", resume=True)
+    predicts("interrupted", "t.csv", "expected.csv")
+
+
+def test_a_network_that_was_trained_through_its_softmax_is_served_through_it():
+    unpack("format-1-softmax")
+    predicts("finished", "t.csv", "expected.csv")
+    predicts("finished", "new.csv", "expected-new.csv")
+
+
+def test_format_1_opens_with_the_keys_and_arrays_of_a_run_of_today():
+    unpack("format-1")
+    today = aclmpi.run(load_config("config.yaml", ["plan.pooling=groups"]).as_dict(), "today")
+    old, new = StoredRun("finished"), StoredRun("today")
+    assert old.record.keys() == new.record.keys()
+    assert old.record["encoding"] == new.record["encoding"] | {"reader": ANY}
+    assert old.results["environment"].keys() == today["environment"].keys()
+    old_metrics, new_metrics = (run.methods["auto"]["metrics"] for run in (old, new))
+    assert list(old_metrics) == list(new_metrics)
+    assert old_metrics["auroc"].keys() == new_metrics["auroc"].keys()
+    assert (old_metrics["accuracy"]["mean"], old_metrics["auroc"]["mean"]) == (0.925, None)
+    assert Scores(old).records("auto").shape == Scores(new).records("auto").shape
+
+
+@pytest.mark.parametrize("name", ["run.json", "results.json", "plan.json"])
+def test_a_run_of_a_newer_format_gets_one_clear_error(name, capsys):
+    unpack("format-3-classes")
+    Path("finished", name).write_text(json.dumps({"format": 4}))
+    assert main(["predict", "finished", "t.csv"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.endswith("finished has format 4, and this aclmpi reads up to 3. Upgrade aclmpi.")
+
+
+def test_a_checkpoint_of_a_newer_format_is_refused_and_kept():
+    unpack("format-3-classes")
+    (path,) = Path("interrupted/checkpoints").glob("*/manifest.json")
+    manifest = {"format": 5, "files": {}}
+    digest = hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
+    path.write_text(json.dumps({"sha256": digest} | manifest))
+    before = contents("interrupted/checkpoints")
+    with pytest.raises(aclmpi.InputError, match=r"written by a newer aclmpi\. Upgrade"):
+        aclmpi.run("config.yaml", "interrupted", resume=True)
+    assert contents("interrupted/checkpoints") == before
+
+
+def test_a_file_that_cannot_be_migrated_is_called_damaged():
+    unpack("format-1")
+    results = read_json("finished/results.json")
+    del results["methods"]["auto"]["per_client"]
+    Path("finished/results.json").write_text(json.dumps(results))
+    with pytest.raises(aclmpi.InputError, match=r"results\.json is damaged: it lacks 'per_client'"):
+        StoredRun("finished")
