@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import pandas
     import torch
 
-    from aclmpi.app.serving.models import Models
+    from aclmpi.app.serving.served_run import ServedRun
 
 PathLike = str | os.PathLike[str]
 
@@ -71,10 +71,10 @@ def predict(
     """
     from aclmpi.app.serving.predict import predict as predict_file
 
-    models = _open_models(run, trust_code=trust_code, data=data)
+    served = _open_run(run, trust_code=trust_code, data=data)
     name = None if client is None else str(client)
     with as_file(data) as path:
-        predictions = predict_file(models, path, client=name, method=method, at=at)
+        predictions = predict_file(served, path, client=name, method=method, at=at)
     if isinstance(data, str | os.PathLike):
         return predictions
     return replace(predictions, ids=data.index.tolist(), id_kind="row")
@@ -101,8 +101,8 @@ def join(
     from aclmpi.app.serving.join import join as join_file
 
     with as_file(data) as path:
-        models = _open_models(run, trust_code=trust_code, data=data)
-        return join_file(models, path, str(client))
+        served = _open_run(run, trust_code=trust_code, data=data)
+        return join_file(served, path, str(client))
 
 
 def load_model(
@@ -113,18 +113,18 @@ def load_model(
     The module takes standardised inputs. It gives logits that include the client's prior, or one
     column with the predicted number or the risk. The arguments are as for `predict`.
     """
-    from aclmpi.app.serving.predict import client_model
+    from aclmpi.app.serving.client_module import load_client_module
 
-    return client_model(_open_models(run, trust_code=trust_code), client, method)
+    return load_client_module(_open_run(run, trust_code=trust_code), client, method)
 
 
-def _open_models(run: PathLike, *, trust_code: bool | None, data: object = None) -> "Models":
-    """Return a run's models, and refuse a DataFrame as `data` unless they take tables."""
-    from aclmpi.app.serving.models import Models
+def _open_run(run: PathLike, *, trust_code: bool | None, data: object = None) -> "ServedRun":
+    """Open a finished run, and refuse a DataFrame as `data` unless it was trained on a table."""
+    from aclmpi.app.serving.served_run import ServedRun
     from aclmpi.storage.stored import StoredRun
 
-    models = Models(StoredRun(run), trust=trust_code)
-    source = models.run.config.data.source
+    served = ServedRun(StoredRun(run), trust=trust_code)
+    source = served.run.config.data.source
     if is_frame(data) and source != "table":
         raise InputError(f"A DataFrame is a table, and {run} was trained on {source}. Give a file.")
-    return models
+    return served

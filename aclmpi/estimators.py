@@ -28,8 +28,8 @@ from aclmpi.app.running.in_python import run_here
 from aclmpi.app.running.objects import as_file, extract_objects
 from aclmpi.app.running.spawning import run_on_ranks
 from aclmpi.app.running.summary import ensure_report
-from aclmpi.app.serving.models import Models
 from aclmpi.app.serving.predict import predict
+from aclmpi.app.serving.served_run import ServedRun
 from aclmpi.config.loading import normalised
 from aclmpi.data.names import column_key, one_yes_and_no, value_key
 from aclmpi.data.table.cells import MISSING
@@ -151,12 +151,14 @@ class _Estimator(BaseEstimator):
 
     def _set_fitted_attributes(self, clients: pd.Series) -> None:
         """Set `scores_` and `groups_`, by the values that X's column `clients` has."""
-        models = self._models()
-        run = models.run
+        served = self._open_run()
+        run = served.run
         method = answering(run, self._method)
         groups = run.groups(method).tolist()
 
-        value_by_name = {models.find(_as_text(value)): value for value in clients.unique().tolist()}
+        value_by_name = {
+            served.find_client(_as_text(value)): value for value in clients.unique().tolist()
+        }
         index = pd.Index([value_by_name.get(name, name) for name in run.clients], name=self._client)
         columns = {"group": groups, "training examples": run.label_counts.sum(axis=1)}
         for metric, summary in run.methods[method]["metrics"].items():
@@ -166,8 +168,8 @@ class _Estimator(BaseEstimator):
         self.groups_ = dict(zip(index.tolist(), groups, strict=True))
         _warn_of(run.results["notes"])
 
-    def _models(self) -> Models:
-        return Models(StoredRun(self._folder.path), code=Code(self._objects))
+    def _open_run(self) -> ServedRun:
+        return ServedRun(StoredRun(self._folder.path), code=Code(self._objects))
 
     def _as_frame(self, X: Any, *, fitting: bool) -> pd.DataFrame:
         """Return X as a DataFrame with named columns, once scikit-learn has checked it."""
@@ -221,7 +223,7 @@ class _Estimator(BaseEstimator):
         table = self._with_client_column(self._as_frame(X, fitting=False))
         with _raising_value_errors(), as_file(table) as path:
             predictions = predict(
-                self._models(), path, client=None, method=self._method, strangers=True
+                self._open_run(), path, client=None, method=self._method, allow_unknown_clients=True
             )
         _warn_of(predictions.notes)
         return predictions

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
-from aclmpi.reports.figures import NEUTRAL, STYLE, canvas, colour, svg
+from aclmpi.plotting import NEUTRAL, STYLE, canvas, colour, svg
 
 MAX_NAME_LENGTH = 16
 
@@ -23,7 +23,7 @@ MAX_GROUP_BORDERS = 30
 
 
 @matplotlib.rc_context(STYLE)
-def partner_graph(
+def draw_partner_graph(
     weights: np.ndarray, groups: np.ndarray, *, names: Sequence[str], sizes: np.ndarray
 ) -> bytes:
     """Draw the clients on a ring, each joined to its strongest partners, and return the SVG.
@@ -103,7 +103,7 @@ def _draw_ring_labels(
 
 
 @matplotlib.rc_context(STYLE)
-def heat_map(
+def draw_heat_map(
     matrix: np.ndarray, groups: np.ndarray, names: Sequence[str], *, colours: str
 ) -> bytes:
     """Draw a square matrix over clients that come in order of group, and return the SVG.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from aclmpi.config import differences
 from aclmpi.errors import InputError, listing
 from aclmpi.reports.table import Table
-from aclmpi.storage.folder import FREE_ON_RESUME
+from aclmpi.storage.resuming import FREE_ON_RESUME
 from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.metrics import Metric
 from aclmpi.tasks.scores import Scores

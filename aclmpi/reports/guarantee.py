@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from aclmpi.config.schema import PUBLIC_SOURCES, DataConfig, PrivacyConfig
+from aclmpi.config.schema import DataConfig, PrivacyConfig
 from aclmpi.storage.stored import StoredRun
 
 
@@ -64,7 +64,7 @@ def _assumptions(privacy: PrivacyConfig, data: DataConfig) -> list[str]:
 def _untrusted_parties(privacy: PrivacyConfig, data: DataConfig) -> str:
     if privacy.unit == "client":
         return "whoever gets the run folder. The ranks are trusted, and see each client's updates"
-    if data.source in PUBLIC_SOURCES or data.client:
+    if data.about_source.dealt or data.client:
         return "whoever gets the run folder, but not from the ranks: each reads all clients' rows"
     return "other ranks and whoever gets the run folder. A client trusts the rank that hosts it"
 

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from aclmpi.reports.comparison import compare_runs
-from aclmpi.reports.single import single
+from aclmpi.reports.single import build_report
 from aclmpi.storage.files import write_bytes
 from aclmpi.storage.stored import StoredRun
 
@@ -15,7 +15,7 @@ from aclmpi.storage.stored import StoredRun
 def write_report(runs: list[StoredRun], path: Path) -> None:
     """Write the report of one run, or the comparison of several, as one HTML file."""
     if len(runs) == 1:
-        html = _render("single.html", single(runs[0]))
+        html = _render("single.html", vars(build_report(runs[0])))
     else:
         html = _render("comparison.html", vars(compare_runs(runs)))
     write_bytes(path, html.encode(errors="backslashreplace"))

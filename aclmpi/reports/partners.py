@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from aclmpi.methods.registry import method_of
-from aclmpi.reports.client_figures import heat_map, partner_graph
-from aclmpi.reports.figures import evenly_spaced
+from aclmpi.reports.client_figures import draw_heat_map, draw_partner_graph
+from aclmpi.storage import layout
 from aclmpi.storage.stored import StoredRun
 
 MAX_CLIENTS_IN_MAPS = 300
@@ -27,12 +27,14 @@ class PartnerFigures:
     clients_in_graph: int
 
 
-def partners(run: StoredRun, method: str, groups: np.ndarray) -> PartnerFigures:
+def draw_partners(run: StoredRun, method: str, groups: np.ndarray) -> PartnerFigures:
     """Draw a method's graph and heat maps, of clients that are spread evenly over its `groups`."""
     # A plan for many clients stores its matrices' rows for only some of them.
-    client_of_row = run.arrays("plan.npz", "rows").get("", np.arange(len(groups)))
+    client_of_row = run.array(layout.PLAN_ARRAYS, "rows")
+    if client_of_row is None:
+        client_of_row = np.arange(len(groups))
     rows_by_group = np.argsort(groups[client_of_row], kind="stable")
-    rows = rows_by_group[evenly_spaced(len(rows_by_group), MAX_CLIENTS_IN_MAPS)]
+    rows = rows_by_group[_evenly_spaced(len(rows_by_group), MAX_CLIENTS_IN_MAPS)]
     clients = client_of_row[rows]
     names = [run.clients[client] for client in clients]
 
@@ -40,18 +42,18 @@ def partners(run: StoredRun, method: str, groups: np.ndarray) -> PartnerFigures:
     divergence_map = None
     if divergence_name:
         divergence = _planned_matrix(run, method, "divergence")[np.ix_(rows, clients)]
-        divergence_map = heat_map(divergence, groups[clients], names, colours="Oranges")
+        divergence_map = draw_heat_map(divergence, groups[clients], names, colours="Oranges")
 
     by_optimal_weights = bool(run.plans[method].get("capacity"))
     if by_optimal_weights:
         weights = _planned_matrix(run, method, "weights")[rows]
     else:
         weights = _training_weights(run, method, groups, clients)
-    similarity_map = heat_map(weights @ weights.T, groups[clients], names, colours="Blues")
+    similarity_map = draw_heat_map(weights @ weights.T, groups[clients], names, colours="Blues")
 
-    nodes = evenly_spaced(len(clients), MAX_CLIENTS_IN_GRAPH)
+    nodes = _evenly_spaced(len(clients), MAX_CLIENTS_IN_GRAPH)
     node_clients = clients[nodes]
-    graph = partner_graph(
+    graph = draw_partner_graph(
         weights[np.ix_(nodes, node_clients)],
         groups[node_clients],
         names=[names[node] for node in nodes],
@@ -69,14 +71,21 @@ def partners(run: StoredRun, method: str, groups: np.ndarray) -> PartnerFigures:
     )
 
 
+def _evenly_spaced(count: int, most: int) -> np.ndarray:
+    """Return up to `most` indices into `count` items, spread evenly from the first to the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
+
+
 def _planned_matrix(run: StoredRun, method: str, name: str) -> np.ndarray:
     """Return the "divergence" or the "weights" of a plan, as (stored rows, all clients).
 
     A method that finds a divergence and weights of its own stores both under its name.
     """
-    has_its_own = bool(run.arrays("plan.npz", f"{method}/divergence"))
+    has_its_own = run.array(layout.PLAN_ARRAYS, f"{method}/divergence") is not None
     key = f"{method}/{name}" if has_its_own else name
-    return run.arrays("plan.npz", key)[""]
+    matrix = run.array(layout.PLAN_ARRAYS, key)
+    assert matrix is not None
+    return matrix
 
 
 def _training_weights(

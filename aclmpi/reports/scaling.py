@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from aclmpi.reports.table import Table
-from aclmpi.storage.files import atomically
+from aclmpi.storage import layout
+from aclmpi.storage.files import atomic_file
 from aclmpi.storage.spreadsheet import write_csv
 
 if TYPE_CHECKING:
@@ -114,7 +115,7 @@ def write_scaling_files(rows: list[ScalingRow], folder: Path) -> None:
     from matplotlib.ticker import PercentFormatter
 
     header = [field.name for field in fields(ScalingRow)]
-    write_csv(folder / "scaling.csv", header, map(astuple, rows))
+    write_csv(folder / layout.SCALING, header, map(astuple, rows))
 
     figure = Figure(figsize=(12, 3.8), layout="constrained")
     speed_axes, efficiency_axes, share_axes = figure.subplots(1, 3, width_ratios=(1, 1, 1.4))
@@ -126,7 +127,7 @@ def write_scaling_files(rows: list[ScalingRow], folder: Path) -> None:
     _plot_time_shares(share_axes, rows)
     for axes in (efficiency_axes, share_axes):
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    with atomically(folder / "scaling.png") as file:
+    with atomic_file(folder / "scaling.png") as file:
         figure.savefig(file, format="png", dpi=120)
 
 

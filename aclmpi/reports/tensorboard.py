@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from aclmpi.storage.files import write_bytes, writing
+from aclmpi.storage.files import explain_write_errors, write_bytes
 
 # A curve's (step, value) pairs, in order of step.
 Points = Iterable[tuple[int, float]]
@@ -34,7 +34,7 @@ class Log:
                     event = _event(step=step)
                     event.summary.value.add(tag=tag, simple_value=value)
                     events.append(event)
-        with writing(self.path), self.path.open("ab") as file:
+        with explain_write_errors(self.path), self.path.open("ab") as file:
             file.write(_serialise(events))
 
 

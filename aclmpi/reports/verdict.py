@@ -1,103 +1,143 @@
 """The sentences at the top of a report. They claim no more than the intervals bear out."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from aclmpi.methods.registry import method_of
+from aclmpi.reports.sharing import Sharing
 from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.gains import Gains
 from aclmpi.tasks.scores import Scores
 
-REFERENCES = {"local": "training alone", "centralized": "one model for all"}
+# The methods that others are measured against, and what a sentence calls them.
+BASELINES = {"local": "training alone", "centralized": "one model for all"}
 
 
-def verdict(run: StoredRun, method: str) -> list[str]:
-    """The headline, and the lines below it."""
+@dataclass(frozen=True)
+class Answer:
+    """What a report opens with: who should train together, and the evidence for it."""
+
+    headline: str
+    lines: list[str]
+
+
+def answer_for(run: StoredRun, method: str, sharing: Sharing) -> Answer:
+    """Return the opening sentences on one method of a run or a plan."""
+    lines = [sharing.sentence] if sharing.sentence else []
     if not run.trained:
-        return [_headline(run, method, {}), *_sharing(run, method)]
+        return Answer(_headline(run, method, {}), lines)
+
     scores = Scores(run)
-    gains = {name: scores.gains(method, name) for name in REFERENCES if name in run.methods}
-    gains.pop(method, None)
-    models, in_part = run.methods[method]["models"], run.pools_in_part(method)
-    unlike = {n: g for n, g in gains.items() if in_part or run.methods[n]["models"] != models}
-    lines = [_headline(run, method, unlike), *_sharing(run, method), *_level(scores, method)]
-    for name, found in gains.items():
-        if (name == "local" or name in unlike) and math.isfinite(found.mean):
-            lines.append(_comparison(scores, name, found))
+    baselines = [name for name in BASELINES if name in run.methods and name != method]
+    gains = {name: scores.gains(method, name) for name in baselines}
+    # A baseline is no alternative to a method that came to the very same arrangement.
+    alternatives = {}
+    for name in baselines:
+        same_models = run.methods[name]["models"] == run.methods[method]["models"]
+        if sharing.clients_own_weights or not same_models:
+            alternatives[name] = gains[name]
+
+    lines += _score_lines(scores, method)
+    for name in baselines:
+        worth_telling = name == "local" or name in alternatives
+        if worth_telling and math.isfinite(gains[name].mean):
+            lines.append(_comparison_line(scores, name, gains[name]))
     if "local" in gains and math.isfinite(gains["local"].mean):
-        lines += _clients(scores, gains["local"])
+        lines += _client_lines(scores, gains["local"])
     if "local" not in run.methods:
         lines.append("Add local to the methods to see what each client gains.")
-    if run.config.data.subject and not scores.complete:
-        lines.append("The intervals take a subject's rows as independent, so they are too narrow.")
-    return lines
+    return Answer(_headline(run, method, alternatives), lines)
 
 
-def _headline(run: StoredRun, method: str, gains: dict[str, Gains]) -> str:
-    """Advice is given only where the scores bear it out, or in a plan, which has none."""
-    clients, count = len(run.clients), run.groups(method).max() + 1
-    if count == 1:
-        who, what = (
-            f"all {clients:,} clients",
-            "train together" if run.config.models else "train one model together",
-        )
-    elif count == clients:
-        who, what = f"the {clients:,} clients", "each have a model of their own"
+def _headline(run: StoredRun, method: str, alternatives: dict[str, Gains]) -> str:
+    """Return who trains with whom, given the method's gains over the `alternatives`.
+
+    It is worded as advice only where the scores bear it out, or in a plan, which has none.
+    """
+    clients = len(run.clients)
+    groups = run.groups(method).max() + 1
+    who = f"the {clients:,} clients"
+    if groups == 1:
+        who = f"all {clients:,} clients"
+        what = "train together" if run.config.models else "train one model together"
+    elif groups == clients:
+        what = "each have a model of their own"
     else:
-        who, what = f"the {clients:,} clients", f"train in {count:,} groups"
+        what = f"train in {groups:,} groups"
+
     if not method_of(method).recommends:
         return f"With {method}, {who} {what}."
-    if doubt := _doubt(gains):
+    doubt = _doubt(alternatives)
+    if doubt:
         return f"With {method}, {who} {what}, but {doubt}."
     return f"{who.capitalize()} should {what}."
 
 
-def _doubt(gains: dict[str, Gains]) -> str:
-    for name, found in gains.items():
-        if found.mean < -found.margin:
-            return f"{REFERENCES[name]} did better"
-    unclear = [REFERENCES[name] for name, found in gains.items() if not found.mean > found.margin]
-    return f"that is not clearly better than {' or '.join(unclear)}" if unclear else ""
+def _doubt(alternatives: dict[str, Gains]) -> str | None:
+    """Return a clause on the baselines that the method does not clearly beat, if there are any."""
+    unclear = []
+    for name, gains in alternatives.items():
+        if gains.mean < -gains.margin:
+            return f"{BASELINES[name]} did better"
+        clearly_better = gains.mean > gains.margin  # which a gain of NaN is not
+        if not clearly_better:
+            unclear.append(BASELINES[name])
+    if unclear:
+        return f"that is not clearly better than {' or '.join(unclear)}"
+    return None
 
 
-def _sharing(run: StoredRun, method: str) -> list[str]:
-    if "partners" in run.plans[method]:
-        return ["Each client keeps its architecture, which is trained on its whole group's data."]
-    if not run.pools_in_part(method):
-        return []
-    whose = "each group and each client" if run.methods[method]["models"] > 1 else "each client"
-    return [f"All clients' data trains most of the weights, and {whose} has a few of its own."]
-
-
-def _level(scores: Scores, method: str) -> list[str]:
+def _score_lines(scores: Scores, method: str) -> list[str]:
+    """Return the method's mean scores, and the task's warnings on them."""
     run, lead = scores.run, scores.lead
-    if math.isnan(mean := scores.mean(method, lead)):
+    mean = scores.mean(method, lead)
+    if math.isnan(mean):
         return [f"No client has enough test examples to give a {lead.title}."]
-    beside = [scores.metrics[name] for name in scores.task.beside.get(lead.name, ())]
-    more = ", ".join(f"{m.title} {m.text(scores.mean(method, m))}" for m in beside)
-    lines = [f"With {method}, mean {lead.title} is {lead.text(mean)}{f' ({more})' * bool(more)}."]
-    counts = run.label_counts[scores.tests.sizes > 0]
-    return lines + scores.task.caveats(run.methods[method], counts)
+
+    others = []
+    for name in scores.task.beside.get(lead.name, ()):
+        metric = scores.metrics[name]
+        others.append(f"{metric.title} {metric.text(scores.mean(method, metric))}")
+    sentence = f"With {method}, mean {lead.title} is {lead.text(mean)}"
+    if others:
+        sentence += f" ({', '.join(others)})"
+
+    counts_of_tested = run.label_counts[scores.tests.sizes > 0]
+    return [f"{sentence}.", *scores.task.caveats(run.methods[method], counts_of_tested)]
 
 
-def _comparison(scores: Scores, other: str, gains: Gains) -> str:
-    lead, remark = scores.lead, ", which is within noise"
-    if abs(gains.mean) > gains.margin:
-        remark = "" if gains.mean > 0 else f", so {other} is the better choice here"
-    side = "above" if gains.mean * lead.sign >= 0 else "below"
+def _comparison_line(scores: Scores, baseline: str, gains: Gains) -> str:
+    """Return how far the mean score is from a baseline's, and whether that is beyond noise."""
+    lead = scores.lead
+    remark = ", which is within noise"
+    if gains.mean > gains.margin:
+        remark = ""
+    elif gains.mean < -gains.margin:
+        remark = f", so {baseline} is the better choice here"
+
     subject = "That" if lead is scores.first else f"The {lead.title}"
     size = f"{lead.amount(abs(gains.mean))} ± {lead.amount(gains.margin)}{lead.unit}"
-    return f"{subject} is {size} {side} {REFERENCES[other]}{remark}."
+    side = "above" if gains.mean * lead.sign >= 0 else "below"
+    return f"{subject} is {size} {side} {BASELINES[baseline]}{remark}."
 
 
-def _clients(scores: Scores, gains: Gains) -> list[str]:
-    worst, scored = int(np.nanargmin(gains.gain)), np.isfinite(gains.gain).sum()
-    gain, low, high = (scores.lead.amount(part[worst], "+") for part in gains[:3])
+def _client_lines(scores: Scores, gains: Gains) -> list[str]:
+    """Return how many clients gain over training alone, and who fares worst."""
+    scored = np.isfinite(gains.gain).sum()
+    gaining = (gains.gain > 0).sum()
+    clearly_gaining = (gains.low > 0).sum()
+    clearly_losing = (gains.high < 0).sum()
+
+    lead = scores.lead
+    worst = int(np.nanargmin(gains.gain))
+    gain = lead.amount(gains.gain[worst], sign="+")
+    low = lead.amount(gains.low[worst], sign="+")
+    high = lead.amount(gains.high[worst], sign="+")
     return [
-        f"{(gains.gain > 0).sum():,} of {scored:,} clients gain over training alone, "
-        f"{(gains.low > 0).sum():,} of them beyond noise; "
-        f"{(gains.high < 0).sum():,} lose beyond noise.",
+        f"{gaining:,} of {scored:,} clients gain over training alone, "
+        f"{clearly_gaining:,} of them beyond noise; {clearly_losing:,} lose beyond noise.",
         f"The worst case is client {scores.run.clients[worst]}, "
-        f"at {gain}{scores.lead.unit} ({low} to {high}).",
+        f"at {gain}{lead.unit} ({low} to {high}).",
     ]

@@ -25,7 +25,7 @@ from support import (
 
 import aclmpi
 from aclmpi.app.cli import main
-from aclmpi.app.study.findings import verdict
+from aclmpi.app.study.findings import Verdict, verdict_over_seeds
 
 STUDY = """
 title: Two groups
@@ -159,11 +159,18 @@ def test_a_study_folder_can_be_moved(study):
 def test_the_verdict_is_a_paired_t_test_with_a_floor():
     leads = np.array([1.0, 2.5, 1.9])
     low, high = stats.ttest_1samp(leads, 0).confidence_interval()
-    found = verdict(leads, np.zeros(3), 0)
+    found = verdict_over_seeds(leads, np.zeros(3), within=0)
     assert (found.lead - found.margin, found.lead + found.margin) == pytest.approx((low, high))
-    assert [verdict(leads, np.zeros(3), w).word for w in (0, 1)] == ["within noise", "holds"]
-    assert verdict(np.ones(4), np.full(4, 3.0), 0) == (1, 1.5, "within noise")
-    assert verdict(np.array([-4.0]), np.array([2.0]), 1) == (-4, 2, "fails")
+    assert [verdict_over_seeds(leads, np.zeros(3), within=w).conclusion for w in (0, 1)] == [
+        "within noise",
+        "holds",
+    ]
+    assert verdict_over_seeds(np.ones(4), np.full(4, 3.0), within=0) == Verdict(
+        1, 1.5, "within noise"
+    )
+    assert verdict_over_seeds(np.array([-4.0]), np.array([2.0]), within=1) == Verdict(
+        -4, 2, "fails"
+    )
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ def scale_command(args: Namespace, context: CommandContext) -> None:
 
     from aclmpi.app.estimating.scale import study as measure_scaling
     from aclmpi.reports.scaling import scaling_rows, scaling_table, write_scaling_files
-    from aclmpi.storage.folder import claim_folder
+    from aclmpi.storage.claiming import claim_folder
 
     out = args.out or _default_folder(f"{args.config.stem}-scale", world)
     _warn_if_ranks_outnumber_cores(world, console)
@@ -183,7 +183,7 @@ def _load_config(args: Namespace, world: World) -> Config:
 
 def _default_folder(stem: str, world: World, *, resume: bool = False) -> Path:
     """Return the folder under runs/ that rank 0 picks for a command without --out."""
-    from aclmpi.storage.folder import default_path
+    from aclmpi.storage.claiming import default_path
 
     return world.on_root(lambda: default_path(stem, resume=resume))
 

@@ -14,7 +14,7 @@ from aclmpi.errors import InputError, listing
 from aclmpi.text import printable
 
 if TYPE_CHECKING:
-    from aclmpi.app.serving.models import Models
+    from aclmpi.app.serving.served_run import ServedRun
     from aclmpi.storage.stored import StoredRun
 
 
@@ -27,15 +27,15 @@ def predict_command(args: Namespace, console: Console) -> None:
 
     if args.out and args.out.is_file() and args.out.stat().st_size:
         raise InputError(f"{args.out} exists. Remove it, or choose another --out.")
-    models = _open_models(args)
-    predictions = predict(models, args.input, client=args.client, method=args.method, at=args.at)
+    served = _open_run(args)
+    predictions = predict(served, args.input, client=args.client, method=args.method, at=args.at)
     for note in predictions.notes:
         print(printable(note), file=sys.stderr)
 
     header, rows = as_table(predictions)
     if args.out:
         write_csv(args.out, header, rows)
-        method = answering(models.run, args.method)
+        method = answering(served.run, args.method)
         console.say(f"Saved {len(predictions.ids):,} predictions of {method} in {args.out}")
     else:
         print_rows(header, rows)
@@ -45,12 +45,12 @@ def join_command(args: Namespace, console: Console) -> None:
     """Place a new client in a run, and say which model it got under each method."""
     from aclmpi.app.serving.join import join
 
-    models = _open_models(args)
-    joined = join(models, args.input, args.client)
+    served = _open_run(args)
+    joined = join(served, args.input, args.client)
     for note in joined["notes"]:
         console.say(note)
     for method in joined["models"]:
-        console.say(_describe_placement(models.run, joined, method))
+        console.say(_describe_placement(served.run, joined, method))
 
     if joined["weights"]:
         influence = f"Its data shaped only its own weights under {listing(joined['weights'])}."
@@ -77,7 +77,7 @@ def export_command(args: Namespace, console: Console) -> None:
     """Save one client's model as an ONNX file."""
     from aclmpi.app.serving.export.model import export
 
-    description = export(_open_models(args), args.file, client=args.client, method=args.method)
+    description = export(_open_run(args), args.file, client=args.client, method=args.method)
     console.say(description)
 
 
@@ -115,11 +115,11 @@ def show_run(folder: Path, console: Console) -> None:
         console.say(line)
 
 
-def _open_models(args: Namespace) -> "Models":
-    from aclmpi.app.serving.models import Models
+def _open_run(args: Namespace) -> "ServedRun":
+    from aclmpi.app.serving.served_run import ServedRun
     from aclmpi.storage.stored import StoredRun
 
-    return Models(StoredRun(args.run), trust=args.trust)
+    return ServedRun(StoredRun(args.run), trust=args.trust)
 
 
 COMMANDS: dict[str, Callable[[Namespace, Console], None]] = {

@@ -38,7 +38,7 @@ def run_here(
         from aclmpi.app.running.preparation import Request
         from aclmpi.app.running.run import run
         from aclmpi.app.running.summary import ensure_report
-        from aclmpi.storage.folder import default_path
+        from aclmpi.storage.claiming import default_path
 
         objects: dict[str, Any] = {}
         keys = extract_objects(source, objects)

@@ -1,45 +1,79 @@
 """Whether the model that a new client gets is any good for it."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from aclmpi.app.serving.models import Models
-from aclmpi.methods.partial.newcomers import shifted
-from aclmpi.tasks.metrics import Z_95, TestSet, summary
+from aclmpi.planning.linear.intercept import with_best_intercept
+from aclmpi.storage.stored import StoredRun
+from aclmpi.tasks.metrics import Z_95, Metric, TestSet, summary
 from aclmpi.tasks.scores import Scores
+from aclmpi.tasks.task import Task
 
-# How far a score may fall short of the group's worst: in a share, and as a factor on an error.
-SHORTFALL, EXCESS = 0.15, 2.0
+# How much worse a score may be than that of the group's worst client: by this much where higher
+# is better, and by this factor where the score is an error.
+MAX_SHORTFALL = 0.15
+MAX_ERROR_RATIO = 2.0
+# How much higher the mean loss may be than that of a model which ignores the inputs.
+MAX_HARM = 0.05
 
 
-class Fit(NamedTuple):
-    score: float | None  # by the task's first metric
-    warning: str
+@dataclass(frozen=True)
+class Fit:
+    """A model's score on a new client by the task's first metric, and a warning if it is poor."""
+
+    score: float | None
+    warning: str | None
 
 
-def assess_fit(models: Models, method: str, number: int, outputs: Tensor, targets: Tensor) -> Fit:
-    """It does not fit if it is clearly worse than ignoring the inputs, or than for any member."""
-    task, scores = models.task, Scores(models.run)
-    metric, records = scores.first, task.records(outputs, targets).numpy()
+def assess_fit(
+    run: StoredRun, method: str, number: int, *, outputs: Tensor, targets: Tensor
+) -> Fit:
+    """Score a model's `outputs` for a new client's examples.
+
+    The model does not fit if it is clearly worse than for any of its own clients, or clearly
+    worse than ignoring the inputs.
+    """
+    scores = Scores(run)
+    task, metric = scores.task, scores.first
+    records = task.records(outputs, targets).numpy()
     own = summary(metric, records, TestSet(np.array([len(records)])))
-    score, interval = own["per_client"][0], own["intervals"][0]
-    members = np.array(models.run.methods[method]["groups"]) == number
-    worst = metric.sign * float(np.fmin.reduce(scores.merits(method, metric)[members]))
-    behind = bool(interval) and (
-        interval[1] < worst - SHORTFALL if metric.higher_is_better else interval[0] > worst * EXCESS
-    )
-    blind, seeing = (shifted(each, targets, task) for each in (torch.zeros_like(outputs), outputs))
-    harm = task.losses(seeing, targets) - task.losses(blind, targets)
-    misleads = len(harm) > 1 and harm.mean() > 0.05 + Z_95 * harm.std() / math.sqrt(len(harm))
-    if not (behind or misleads):
-        return Fit(score, "")
-    return Fit(
-        score,
+    (score,) = own["per_client"]
+    (interval,) = own["intervals"]
+
+    is_member = np.array(run.methods[method]["groups"]) == number
+    member_merits = scores.merits(method, metric)[is_member]
+    worst = metric.sign * float(np.fmin.reduce(member_merits))
+
+    if not _falls_behind(metric, interval, worst) and not _misleads(task, outputs, targets):
+        return Fit(score, None)
+    warning = (
         f"Warning: under {method}, no group fits this client. The nearest group's model has "
         f"{metric.title} {metric.text(score)} on its own examples, against {metric.text(worst)} "
-        "for the worst of that group. Check its labels and units, or train again with it.",
+        "for the worst of that group. Check its labels and units, or train again with it."
     )
+    return Fit(score, warning)
+
+
+def _falls_behind(metric: Metric, interval: list[float] | None, worst: float) -> bool:
+    """Return whether even the better end of a score's interval is far worse than `worst`."""
+    if not interval:
+        return False
+    low, high = interval
+    if metric.higher_is_better:
+        return high < worst - MAX_SHORTFALL
+    return low > worst * MAX_ERROR_RATIO
+
+
+def _misleads(task: Task, outputs: Tensor, targets: Tensor) -> bool:
+    """Return whether the outputs lose to a constant, when both get their best intercept."""
+    if len(outputs) <= 1:
+        return False
+    with_inputs = with_best_intercept(outputs, targets, task)
+    without_inputs = with_best_intercept(torch.zeros_like(outputs), targets, task)
+    harm = task.losses(with_inputs, targets) - task.losses(without_inputs, targets)
+    noise = Z_95 * harm.std() / math.sqrt(len(harm))
+    return bool(harm.mean() > MAX_HARM + noise)

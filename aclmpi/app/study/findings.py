@@ -1,8 +1,9 @@
 """What a study's finished runs show: each row's scores, and a verdict on each claim."""
 
 import math
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal
 
 import numpy as np
 from scipy import stats
@@ -11,98 +12,132 @@ from aclmpi.app.study.definition import Arm, Claim, Experiment
 from aclmpi.config import Config
 from aclmpi.config.defaults import with_defaults
 from aclmpi.data.features.encoding import Encoding
-from aclmpi.storage.folder import RunFolder, config_changes, with_stored_settings
+from aclmpi.storage import layout
+from aclmpi.storage.folder import RunFolder
+from aclmpi.storage.resuming import config_changes, with_stored_settings
 from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.gains import paired_gains
 from aclmpi.tasks.metrics import Metric
 from aclmpi.tasks.scores import Scores
 
 
-class Row(NamedTuple):
-    method: str
-    runs: dict[int, StoredRun]  # by seed
+@dataclass(frozen=True)
+class ResultRow:
+    """One row of an experiment's table: a method, in an arm's finished runs."""
 
-    def values(self, key: str) -> list[float]:
-        return [run.methods[self.method][key] for run in self.runs.values()]
+    method: str
+    runs: dict[int, StoredRun]  # by seed, in rising order; it may be empty
+
+    @property
+    def first_run(self) -> StoredRun:
+        """The run of the lowest seed. The row must have one."""
+        return next(iter(self.runs.values()))
 
     @property
     def metric(self) -> Metric:
-        """Of a row that has runs."""
-        return Scores(next(iter(self.runs.values()))).first
+        """The metric by which seeds are compared. The row must have a run."""
+        return Scores(self.first_run).first
 
     def means(self) -> list[float]:
+        """Return the mean score over clients at each seed."""
         return [Scores(run).mean(self.method, self.metric) for run in self.runs.values()]
 
     def merits(self, seed: int) -> np.ndarray:
+        """Return each client's score at one seed, negated if lower is better."""
         return Scores(self.runs[seed]).merits(self.method, self.metric)
 
 
-class Verdict(NamedTuple):
-    """A lead, in points if the metric is a percentage, and the half-width of its 95% interval."""
+@dataclass(frozen=True)
+class Verdict:
+    """What the runs say of a claim."""
 
-    lead: float
-    margin: float
-    word: str
+    lead: float  # in points, if the metric is a percentage
+    margin: float  # half the width of the lead's 95% interval
+    conclusion: Literal["holds", "fails", "within noise"]
 
 
-def other_settings(folder: RunFolder, config: Config) -> list[str]:
-    """How the run in `folder`, if there is one, differs from a run of `config`."""
-    if not folder.has("run.json"):
+def settings_changes(folder: RunFolder, config: Config) -> list[str]:
+    """Return how the run in `folder`, if there is one, differs from a run of `config`.
+
+    The config's open keys are filled in from the run's description of its data, which therefore
+    need not be loaded.
+    """
+    if not folder.has(layout.RECORD):
         return []
-    record = folder.read("run.json")
-    encoding, counts = Encoding(**record["encoding"]), np.array(record["label_counts"])
-    config = with_defaults(
-        with_stored_settings(config, folder), encoding.input_shape, counts, encoding.task.defaults
-    )
+    record = folder.read(layout.RECORD)
+    encoding = Encoding(**record["encoding"])
+    label_counts = np.array(record["label_counts"])
+    config = with_stored_settings(config, folder)
+    config = with_defaults(config, encoding.input_shape, label_counts, encoding.task.defaults)
     return config_changes(record, config)
 
 
-def rows_of(experiment: Experiment, out: Path) -> dict[str, Row]:
-    rows: dict[str, Row] = {}
+def load_rows(experiment: Experiment, out: Path) -> dict[str, ResultRow]:
+    """Return an experiment's rows by name, with the runs that are finished below `out`."""
+    rows = {}
     for arm in experiment.arms:
-        runs = _finished(arm, out)
-        rows |= {name: Row(method, runs) for method, name in arm.rows.items()}
+        runs = _finished_runs(arm, out)
+        for method, name in arm.rows.items():
+            rows[name] = ResultRow(method, runs)
     return rows
 
 
-def _finished(arm: Arm, out: Path) -> dict[int, StoredRun]:
+def _finished_runs(arm: Arm, out: Path) -> dict[int, StoredRun]:
+    """Return an arm's finished runs by seed, without any that were made with other settings."""
     runs = {}
-    for results in (out / arm.folder).glob("seed-*/results.json"):
+    for results in (out / arm.folder).glob(f"seed-*/{layout.RESULTS}"):
         run = StoredRun(results.parent)
-        if not other_settings(run, arm.config.model_copy(update={"seed": run.config.seed})):
-            runs[run.config.seed] = run
-    return dict(sorted(runs.items()))
+        seed = run.config.seed
+        if not settings_changes(run, arm.config_at(seed)):
+            runs[seed] = run
+    return {seed: runs[seed] for seed in sorted(runs)}
 
 
-def paired_seeds(ours: Row, theirs: Row) -> list[int]:
-    """The seeds at which both ran, on the same examples."""
-    both = [seed for seed in ours.runs if seed in theirs.runs]
-    return [s for s in both if ours.runs[s].record["digests"] == theirs.runs[s].record["digests"]]
+def paired_seeds(ours: ResultRow, theirs: ResultRow) -> list[int]:
+    """Return the seeds at which both rows ran, on the same examples."""
+    seeds = []
+    for seed, run in ours.runs.items():
+        other = theirs.runs.get(seed)
+        if other is not None and other.record["digests"] == run.record["digests"]:
+            seeds.append(seed)
+    return seeds
 
 
-def judge(claim: Claim, rows: dict[str, Row]) -> Verdict | None:
+def judge_claim(claim: Claim, rows: dict[str, ResultRow]) -> Verdict | None:
+    """Return the verdict on a claim, or None if the finished runs cannot test it."""
     ours, theirs = rows[claim.method], rows[claim.against]
     gains = []
     for seed in paired_seeds(ours, theirs):
-        one, other = Scores(ours.runs[seed]), Scores(theirs.runs[seed])
-        records = one.records(ours.method), other.records(theirs.method)
-        gains.append(paired_gains(ours.metric, *records, one.tests)[3:])
-    if not gains or np.isnan(gains).any():
+        our_scores = Scores(ours.runs[seed])
+        our_records = our_scores.records(ours.method)
+        their_records = Scores(theirs.runs[seed]).records(theirs.method)
+        gains.append(paired_gains(ours.metric, our_records, their_records, our_scores.tests))
+    if not gains:
         return None
-    leads, margins = (100 if ours.metric.percent else 1) * np.array(gains).T
-    return verdict(leads, margins, claim.within)
+
+    scale = 100 if ours.metric.percent else 1
+    leads = scale * np.array([gain.mean for gain in gains])
+    margins = scale * np.array([gain.margin for gain in gains])
+    if np.isnan(leads).any() or np.isnan(margins).any():
+        return None
+    return verdict_over_seeds(leads, margins, within=claim.within)
 
 
-def verdict(leads: np.ndarray, margins: np.ndarray, within: float) -> Verdict:
-    """From each seed's lead, and its margin over test examples.
+def verdict_over_seeds(leads: np.ndarray, margins: np.ndarray, *, within: float) -> Verdict:
+    """Judge whether the mean lead is above -`within`, from each seed's lead and its margin.
 
-    The margin is Student's over the seeds, but no less than the test examples' alone: a few
-    seeds can agree by chance, and one has no spread.
+    A seed's margin covers the luck of its test examples. The verdict's is Student's over the
+    seeds, but no less than the test examples' alone: a few seeds can agree by chance, and one
+    has no spread.
     """
-    count, lead = len(leads), float(leads.mean())
-    margin = float(np.linalg.norm(margins)) / count
-    if count > 1:
-        margin = max(margin, stats.t.ppf(0.975, count - 1) * leads.std(ddof=1) / math.sqrt(count))
-    if abs(lead + within) <= margin:
+    seeds = len(leads)
+    lead = float(leads.mean())
+    margin = float(np.linalg.norm(margins)) / seeds
+    if seeds > 1:
+        over_seeds = stats.t.ppf(0.975, seeds - 1) * leads.std(ddof=1) / math.sqrt(seeds)
+        margin = max(margin, over_seeds)
+
+    surplus = lead + within
+    if abs(surplus) <= margin:
         return Verdict(lead, margin, "within noise")
-    return Verdict(lead, margin, "holds" if lead + within > 0 else "fails")
+    return Verdict(lead, margin, "holds" if surplus > 0 else "fails")

@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from aclmpi.app.study.definition import Experiment, Study
-from aclmpi.app.study.findings import Row, rows_of
+from aclmpi.app.study.findings import ResultRow, load_rows
 from aclmpi.app.study.tables import experiment_tables
 from aclmpi.methods.registry import METHODS
-from aclmpi.reports import figures
-from aclmpi.reports.partners import partners
+from aclmpi.reports.partners import draw_partners
+from aclmpi.reports.score_figures import draw_means
 from aclmpi.reports.table import Table
-from aclmpi.storage.files import locked, write_bytes, writing
+from aclmpi.storage import layout
+from aclmpi.storage.files import explain_write_errors, file_lock, write_bytes
 from aclmpi.storage.spreadsheet import write_csv
 from aclmpi.storage.stored import StoredRun
 
@@ -32,9 +33,9 @@ def write_study_page(study: Study, out: Path, failures: dict[str, str]) -> dict[
 
     `failures` has the reason of each experiment that stopped. Returns each experiment's tables.
     """
-    with writing(out):
+    with explain_write_errors(out):
         out.mkdir(parents=True, exist_ok=True)
-        with locked(out / ".lock"):  # several jobs may each run a part of one study
+        with file_lock(out / layout.LOCK):  # several jobs may each run a part of one study
             return _write_files(study, out, failures)
 
 
@@ -44,7 +45,7 @@ def _write_files(study: Study, out: Path, failures: dict[str, str]) -> dict[str,
     tables = {}
     for experiment in study.experiments:
         name = experiment.name
-        rows = rows_of(experiment, out)
+        rows = load_rows(experiment, out)
         tables[name] = experiment_tables(experiment.entry, rows)
         csv_rows += _csv_rows(name, rows, out)
 
@@ -66,7 +67,7 @@ def _write_files(study: Study, out: Path, failures: dict[str, str]) -> dict[str,
     return tables
 
 
-def _csv_rows(experiment: str, rows: dict[str, Row], out: Path) -> list[tuple[object, ...]]:
+def _csv_rows(experiment: str, rows: dict[str, ResultRow], out: Path) -> list[tuple[object, ...]]:
     """Return a line of results.csv for each of an experiment's rows at each seed."""
     lines: list[tuple[object, ...]] = []
     for name, row in rows.items():
@@ -78,7 +79,7 @@ def _csv_rows(experiment: str, rows: dict[str, Row], out: Path) -> list[tuple[ob
     return lines
 
 
-def _provenance(study: Study, experiment: Experiment, rows: dict[str, Row]) -> str:
+def _provenance(study: Study, experiment: Experiment, rows: dict[str, ResultRow]) -> str:
     """Return the command that makes an experiment's table, and where and how long it ran."""
     command = ["aclmpi", "study", str(study.path), *study.overrides]
     if len(study.experiments) > 1:
@@ -101,7 +102,7 @@ def _provenance(study: Study, experiment: Experiment, rows: dict[str, Row]) -> s
     return text
 
 
-def _distinct_runs(rows: dict[str, Row]) -> list[StoredRun]:
+def _distinct_runs(rows: dict[str, ResultRow]) -> list[StoredRun]:
     """Return each run once. The rows of one arm share their runs."""
     by_folder = {}
     for row in rows.values():
@@ -118,31 +119,31 @@ def _describe_machine(run: StoredRun) -> str:
     return f"{environment['ranks']} rank(s) of {environment['threads']} thread(s), {hardware}"
 
 
-def _score_figures(rows: dict[str, Row]) -> list[_PageFigure]:
+def _score_figures(rows: dict[str, ResultRow]) -> list[_PageFigure]:
     """Draw the scores of the rows that share the first one's metric, if any row has run."""
     finished = {name: row for name, row in rows.items() if row.runs}
     if not finished:
         return []
     metric = next(iter(finished.values())).metric
     scores = {name: row.means() for name, row in finished.items() if row.metric.name == metric.name}
-    return [_PageFigure(metric.name, f"{metric.heading} by method", figures.means(scores, metric))]
+    return [_PageFigure(metric.name, f"{metric.heading} by method", draw_means(scores, metric))]
 
 
-def _group_figures(rows: dict[str, Row]) -> list[_PageFigure]:
+def _group_figures(rows: dict[str, ResultRow]) -> list[_PageFigure]:
     """Draw one method's groups at its first seed, if any method recommends groups."""
     row = _row_to_draw(rows)
     if row is None:
         return []
     method, seed = row.method, min(row.runs)
     run = row.runs[seed]
-    drawn = partners(run, method, np.array(run.methods[method]["groups"]))
+    drawn = draw_partners(run, method, np.array(run.methods[method]["groups"]))
     return [
         _PageFigure("partners", f"The partners and groups of {method}, seed {seed}", drawn.graph),
         _PageFigure("similarity", f"U, ordered by the groups of {method}", drawn.similarity),
     ]
 
 
-def _row_to_draw(rows: dict[str, Row]) -> Row | None:
+def _row_to_draw(rows: dict[str, ResultRow]) -> ResultRow | None:
     """Return the row whose groups are drawn. The papers' methods come before `auto`."""
     recommending = [name for name, method in METHODS.items() if method.recommends]
     for name in sorted(recommending, key=lambda name: METHODS[name].preference):

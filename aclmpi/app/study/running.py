@@ -9,12 +9,13 @@ from aclmpi.app.console import Console
 from aclmpi.app.running.run import run
 from aclmpi.app.running.summary import ensure_report
 from aclmpi.app.study.definition import Experiment, Study
-from aclmpi.app.study.findings import other_settings
+from aclmpi.app.study.findings import settings_changes
 from aclmpi.config import Config
 from aclmpi.distributed.guard import guard
 from aclmpi.distributed.signals import StopRequests
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing, suggest
+from aclmpi.storage import layout
 from aclmpi.storage.folder import RunFolder
 
 
@@ -92,7 +93,7 @@ def _check_stored_runs(trials: list[_Trial], out: Path) -> None:
     """Refuse, before any work, a folder that holds a run of other settings."""
     for trial in trials:
         folder = RunFolder(out / trial.folder)
-        changes = other_settings(folder, trial.config)
+        changes = settings_changes(folder, trial.config)
         if changes:
             raise InputError(
                 f"{folder.path} holds another run: {listing(changes)}. Undo the change, "
@@ -101,4 +102,4 @@ def _check_stored_runs(trials: list[_Trial], out: Path) -> None:
 
 
 def _is_finished(trial: _Trial, out: Path) -> bool:
-    return RunFolder(out / trial.folder).has("results.json")
+    return RunFolder(out / trial.folder).has(layout.RESULTS)

@@ -5,11 +5,12 @@ import statistics
 import numpy as np
 
 from aclmpi.app.study.definition import Claim, ExperimentEntry
-from aclmpi.app.study.findings import Row, judge, paired_seeds
+from aclmpi.app.study.findings import ResultRow, judge_claim, paired_seeds
 from aclmpi.reports.table import Table
+from aclmpi.reports.wording import training_unit
 
 
-def experiment_tables(entry: ExperimentEntry, rows: dict[str, Row]) -> list[Table]:
+def experiment_tables(entry: ExperimentEntry, rows: dict[str, ResultRow]) -> list[Table]:
     """Return the table of scores, and that of the claims if the experiment makes any."""
     tables = [_scores_table(rows, entry.published)]
     if entry.claims:
@@ -17,7 +18,7 @@ def experiment_tables(entry: ExperimentEntry, rows: dict[str, Row]) -> list[Tabl
     return tables
 
 
-def _scores_table(rows: dict[str, Row], published: dict[str, str]) -> Table:
+def _scores_table(rows: dict[str, ResultRow], published: dict[str, str]) -> Table:
     headings = dict.fromkeys(row.metric.heading for row in rows.values() if row.runs)
     score_header = " or ".join(headings) or "Accuracy"
 
@@ -40,28 +41,28 @@ def _scores_table(rows: dict[str, Row], published: dict[str, str]) -> Table:
     return Table.from_records(records).without_empty_columns()
 
 
-def _model_counts(row: Row) -> str:
+def _model_counts(row: ResultRow) -> str:
     """Return how many models the method made, as a range if the seeds differ."""
-    counts = row.values("models")
+    counts = [run.methods[row.method]["models"] for run in row.runs.values()]
     if not counts:
         return ""
     fewest, most = min(counts), max(counts)
     return str(most) if fewest == most else f"{fewest}–{most}"
 
 
-def _budget(row: Row) -> str:
+def _budget(row: ResultRow) -> str:
     """Return how long the method trained, which is the same at every seed."""
     if not row.runs:
         return ""
-    run = next(iter(row.runs.values()))
+    run = row.first_run
     train, fed = run.config.train, run.config.fed
-    if "rounds" in run.methods[row.method]:
+    if training_unit(run.methods[row.method]) == "round":
         return f"{fed.rounds:,} rounds, {100 * fed.share:g}%, {fed.epochs} ep."
     steps = train.finetune_steps if run.plans[row.method]["brief"] else train.steps
     return f"{steps:,} steps of {train.batch}"
 
 
-def _share_beating(row: Row, local: Row) -> str:
+def _share_beating(row: ResultRow, local: ResultRow) -> str:
     """Return the share of the scored clients, over all seeds, that do better than alone."""
     better: list[bool] = []
     for seed in paired_seeds(row, local):
@@ -71,24 +72,24 @@ def _share_beating(row: Row, local: Row) -> str:
     return f"{statistics.mean(better):.0%}" if better else ""
 
 
-def _claims_table(rows: dict[str, Row], claims: list[Claim]) -> Table:
+def _claims_table(rows: dict[str, ResultRow], claims: list[Claim]) -> Table:
     in_points = all(row.metric.percent for row in rows.values() if row.runs)
     headers = ["Claim", "Lead, points" if in_points else "Lead", "Verdict"]
     return Table(headers, [_claim_cells(claim, rows) for claim in claims])
 
 
-def _claim_cells(claim: Claim, rows: dict[str, Row]) -> list[str]:
+def _claim_cells(claim: Claim, rows: dict[str, ResultRow]) -> list[str]:
     """Return a claim in words, the lead that the runs show, and whether that bears it out."""
     relation = f"is at most {claim.within:g} behind" if claim.within else "beats"
     statement = f"{claim.method} {relation} {claim.against}"
-    verdict = judge(claim, rows)
+    verdict = judge_claim(claim, rows)
     if verdict is None:
         return [statement, "", "not tested"]
 
     ours, theirs = rows[claim.method], rows[claim.against]
     digits = 1 if ours.metric.percent else ours.metric.digits
     lead = f"{verdict.lead:+.{digits}f} ± {verdict.margin:.{digits}f}"
-    conclusion = verdict.word
+    conclusion: str = verdict.conclusion
     if len(paired_seeds(ours, theirs)) == 1:
         conclusion += ", at one seed"
     return [statement, lead, conclusion]

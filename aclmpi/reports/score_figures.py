@@ -1,61 +1,24 @@
-"""The style of all figures, and those that plot scores. Each is the bytes of an SVG image."""
+"""Figures of scores, each as the bytes of an SVG image."""
 
-import io
-import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from aclmpi.plotting import NEUTRAL, STYLE, canvas, colour, svg
 from aclmpi.tasks.gains import Gains
 from aclmpi.tasks.metrics import Metric
 
-STYLE: Any = {
-    "svg.fonttype": "none",
-    "text.parse_math": False,  # names are text, even with a $ in them
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-}
 GAIN = "#1a7f4b"
 LOSS = "#c0392b"
-NEUTRAL = "#6b7686"
 
 # A learning curve with fewer points than this has a mark at each.
 FEW_POINTS = 20
 
 
-def colour(number: int) -> str:
-    """Return one of matplotlib's ten colours, which repeat."""
-    return f"C{number % 10}"
-
-
-def canvas(width: float, height: float) -> tuple[Figure, Axes]:
-    """Return a figure of this size in inches, and its one pair of axes."""
-    figure = Figure(figsize=(width, height), layout="constrained")
-    return figure, figure.add_subplot()
-
-
-def svg(figure: Figure) -> bytes:
-    """Return a figure as an SVG image, with no date in it."""
-    buffer = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
-        figure.savefig(buffer, format="svg", metadata={"Date": None})
-    return buffer.getvalue()
-
-
-def evenly_spaced(count: int, most: int) -> np.ndarray:
-    """Return up to `most` indices into `count` items, spread evenly from the first to the last."""
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
-
-
 @matplotlib.rc_context(STYLE)
-def means(scores: Mapping[str, Sequence[float]], metric: Metric) -> bytes:
+def draw_means(scores: Mapping[str, Sequence[float]], metric: Metric) -> bytes:
     """Draw each method's mean score, with a small mark for each seed's.
 
     It has dots and no bars, because the axis leaves out 0.
@@ -73,7 +36,7 @@ def means(scores: Mapping[str, Sequence[float]], metric: Metric) -> bytes:
 
 
 @matplotlib.rc_context(STYLE)
-def gains(by_client: Gains, metric: Metric) -> bytes:
+def draw_gains(by_client: Gains, metric: Metric) -> bytes:
     """Draw every scored client's gain and its interval, in order of gain."""
     scored = np.isfinite(by_client.gain).sum()
     order = np.argsort(by_client.gain)[:scored]  # NaN sorts last
@@ -98,8 +61,8 @@ def gains(by_client: Gains, metric: Metric) -> bytes:
 
 
 @matplotlib.rc_context(STYLE)
-def curves(
-    lines: Mapping[str, Sequence[Sequence[float]]], unit: str, label: str, *, percent: bool
+def draw_learning_curves(
+    lines: Mapping[str, Sequence[Sequence[float]]], *, unit: str, label: str, percent: bool
 ) -> bytes:
     """Draw each method's learning curve, from its (step, value) pairs. `unit` names the step."""
     figure, axes = canvas(4.6, 3.0)

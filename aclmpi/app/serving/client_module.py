@@ -1,0 +1,42 @@
+"""One client's model as a plain PyTorch module, for `load_model` and `export`."""
+
+import torch
+from torch import Tensor, nn
+
+from aclmpi.app.serving.inference import call_model
+from aclmpi.app.serving.served_run import ServedRun
+from aclmpi.methods.registry import answering
+from aclmpi.tasks.task import Task
+
+
+class ClientModule(nn.Module):
+    """A client's model together with its label prior. It takes standardised inputs alone."""
+
+    prior: Tensor
+
+    def __init__(self, network: nn.Module, prior: Tensor, task: Task) -> None:
+        super().__init__()
+        self.network = network
+        self.task = task
+        self.register_buffer("prior", prior)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Return logits, or one column with the predicted number or the risk."""
+        return self.task.readout(self.outputs(x))
+
+    def outputs(self, x: Tensor) -> Tensor:
+        """Return the outputs as the task's loss takes them."""
+        places = x.new_zeros(x.shape[:1], dtype=torch.long)  # the network has only this client
+        return call_model(self.network, x, places) + self.prior
+
+
+def load_client_module(served: ServedRun, client: str, method: str | None) -> ClientModule:
+    """Return a client's module in evaluation mode, under `method` or else the preferred one."""
+    method = answering(served.run, method)
+    client_model = served.client_model(client, method)
+    model = served.load_model(method, client_model.number)
+    if client_model.own_weights is None:
+        network = model.for_client(client_model.place)
+    else:
+        network = model.for_joined_client(client_model.own_weights)
+    return ClientModule(network, client_model.offsets, served.task).eval()

@@ -1,0 +1,83 @@
+"""Building a stored run's networks again, and checking that their code has not changed."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from aclmpi.config import ModelConfig
+from aclmpi.data.features.encoding import Encoding
+from aclmpi.errors import InputError
+from aclmpi.models import build_model
+from aclmpi.models.assignment import architectures
+from aclmpi.models.state import State, load_constants, load_state
+from aclmpi.plugins import Code
+from aclmpi.seeding import stream
+from aclmpi.storage.stored import StoredRun
+
+# How far a network's fingerprint may be from the stored one, as on another processor.
+RELATIVE_TOLERANCE = 1e-2
+ABSOLUTE_TOLERANCE = 1e-3
+
+
+class NetworkLoader:
+    """Makes networks from stored tensors. An architecture is named by its place in the config."""
+
+    def __init__(self, run: StoredRun, encoding: Encoding, code: Code) -> None:
+        self._run = run
+        self._encoding = encoding
+        self._code = code
+        self._configs = architectures(run.config)
+
+    def architecture_of(self, method: str, number: int) -> int:
+        """Return a model's architecture, which is that of all its clients."""
+        first_client = self._run.methods[method]["groups"].index(number)
+        return self._run.record["architectures"][first_client]
+
+    def config_of(self, method: str, number: int) -> ModelConfig:
+        """Return the config of a model's architecture."""
+        return self._configs[self.architecture_of(method, number)]
+
+    def build(self, state: State, architecture: int = 0) -> nn.Module:
+        """Return a network with these trained tensors and the run's fixed ones, for evaluation."""
+        config, task = self._configs[architecture], self._encoding.task
+        files = self._run.network_files
+        network = build_model(
+            config,
+            self._encoding.input_shape,
+            task.width,
+            seed=self._run.config.seed,
+            fetch=False,
+            text=self._encoding.text,
+            rule=task.output_rule if self._run.record["adapts_models"] else None,
+            code=self._code,
+        )
+        whole_state = files.frozen(architecture) | state
+        try:
+            load_state(network, whole_state)
+        except RuntimeError:
+            raise InputError(
+                f"The stored weights do not fit {config.name} as it is now. Use the version of "
+                "that model that the run was trained with."
+            ) from None
+        load_constants(network, files.constants(architecture))
+        return network.eval()
+
+    def fingerprint(self, network: nn.Module) -> Tensor:
+        """Return a network's outputs for two made-up examples, which are always the same two."""
+        x = stream(0, "fingerprint").random((2, *self._encoding.input_shape), np.float32)
+        with torch.no_grad():
+            outputs = network(torch.from_numpy(x))
+        return outputs.float().nan_to_num().contiguous()
+
+    def check_unchanged(self, network: nn.Module, method: str, number: int) -> None:
+        """Refuse a network whose fingerprint is not the one that the run stored, if it did."""
+        stored = self._run.network_files.fingerprint(method, number)
+        if stored is None:
+            return
+        current = self.fingerprint(network)
+        if not torch.allclose(current, stored, rtol=RELATIVE_TOLERANCE, atol=ABSOLUTE_TOLERANCE):
+            raise InputError(
+                f"Model {number} of {method} no longer answers as it did when it was scored: its "
+                "code has changed, or it draws random numbers that it keeps in no tensor. Use the "
+                "code that the run was trained with, or train again."
+            )
