@@ -1,7 +1,7 @@
 """The models of partial pooling. Most weights are shared, some are a group's, a few a client's.
 
-A tensor whose name begins with `own` has a row for each client, and one that begins with `group`
-a row for each group.
+A tensor whose name begins with `own_` has a row for each client, and one that begins with
+`group_` a row for each group.
 """
 
 from collections.abc import Iterator
@@ -19,15 +19,10 @@ HIDDEN_DROPOUT = 0.1
 SOFT_LIMIT = 3.0
 # A client's weights see few examples. This multiplies them, and so their learning rate.
 OWN_GAIN = 3.0
-# An example's random numbers choose its dropout masks from a table, so that they do not depend
-# on the rank that has it.
-DROPOUT_DRAWS, MASKS = 2, 4096
-# The ensemble has this many members for each rate of dropout on the inputs.
-FOLDS, INPUT_DROPOUTS = 4, (0.0, 0.35)
-
-
-def _zeros(*shape: int) -> nn.Parameter:
-    return nn.Parameter(torch.zeros(shape))
+# An example's random numbers choose its dropout masks from a table, so that those do not depend
+# on the rank that has it. One number is for the inputs, and one for the hidden layers.
+DROPOUT_DRAWS = 2
+MASK_COUNT = 4096
 
 
 class TableNetwork(Personal):
@@ -46,98 +41,140 @@ class TableNetwork(Personal):
     def __init__(self, inputs: int, outputs: int, bins: np.ndarray, groups: np.ndarray) -> None:
         super().__init__(groups)
         columns, starts, ends = torch.as_tensor(bins, dtype=torch.float32).T
-        fixed = {"columns": columns.long(), "starts": starts.clone(), "slopes": 1 / (ends - starts)}
-        fixed |= {"input_masks": torch.ones(1, inputs), "hidden_masks": torch.ones(1, 2 * WIDTH)}
-        for name, value in fixed.items():
-            self.register_buffer(name, value, persistent=False)
-        self.first, self.second = nn.Linear(inputs + len(bins), WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.register_buffer("columns", columns.long(), persistent=False)
+        self.register_buffer("starts", starts.clone(), persistent=False)
+        self.register_buffer("slopes", 1 / (ends - starts), persistent=False)
+        self.register_buffer("input_masks", torch.ones(1, inputs), persistent=False)
+        self.register_buffer("hidden_masks", torch.ones(1, 2 * WIDTH), persistent=False)
+
+        self.first = nn.Linear(inputs + len(bins), WIDTH)
+        self.second = nn.Linear(WIDTH, WIDTH)
         self.head = nn.Linear(WIDTH, outputs)
+        # A row of `own_hidden` or `group_hidden` has the first layer's scales and shifts, and then
+        # the second layer's scales.
         self.own_hidden = _zeros(self.client_count, 3 * WIDTH)
         self.own_output = _zeros(self.client_count, outputs)
         self.group_hidden = _zeros(self.group_count, 3 * WIDTH)
         self.group_head = _zeros(self.group_count, WIDTH, outputs)
 
     @torch.no_grad()
-    def begin(self, number: int, seed: int, offsets: np.ndarray) -> None:
-        """Become that member of the ensemble, which at first answers `offsets`."""
-        generator, device = torch.Generator().manual_seed(seed), self.starts.device
+    def initialise(self, *, seed: int, offsets: np.ndarray, input_dropout: float) -> None:
+        """Draw the shared weights and the dropout masks. The output's bias becomes `offsets`."""
+        generator = torch.Generator().manual_seed(seed)
         for layer in (self.first, self.second, self.head):
             for values in layer.parameters():
-                drawn = 2 * torch.rand(values.shape, generator=generator) - 1
-                values.copy_(drawn / layer.in_features**0.5)
+                uniform = 2 * torch.rand(values.shape, generator=generator) - 1
+                values.copy_(uniform / layer.in_features**0.5)
         self.head.bias.copy_(torch.from_numpy(offsets))
 
-        def masks(width: int, rate: float) -> Tensor:
-            return ((torch.rand(MASKS, width, generator=generator) >= rate) / (1 - rate)).to(device)
-
-        self.input_masks = masks(self.input_masks.shape[1], INPUT_DROPOUTS[number // FOLDS])
-        self.hidden_masks = masks(2 * WIDTH, HIDDEN_DROPOUT)
+        device = self.starts.device
+        input_count = self.input_masks.shape[1]
+        self.input_masks = _dropout_masks(input_count, input_dropout, generator).to(device)
+        self.hidden_masks = _dropout_masks(2 * WIDTH, HIDDEN_DROPOUT, generator).to(device)
 
     def forward(self, x: Tensor, clients: Tensor, draws: Tensor | None = None) -> Tensor:
-        spread = (x.index_select(1, self.columns) - self.starts).mul_(self.slopes).clamp_(0, 1)
-        spread -= (-self.starts * self.slopes).clamp(0, 1)  # so that a dropped input is average
+        binned = self._encode_bins(x)
         x = x * (1 + (x / SOFT_LIMIT).square()).rsqrt()
-        kept: tuple[Tensor | float, ...] = (1.0, 1.0)
+        first_mask: Tensor | float = 1.0
+        second_mask: Tensor | float = 1.0
         if draws is not None:
-            chosen = (draws * MASKS).long().clamp_(max=MASKS - 1)
-            mask = self.input_masks.index_select(0, chosen[:, 0])
-            x, spread = x * mask, spread.mul_(mask.index_select(1, self.columns))
-            kept = self.hidden_masks.index_select(0, chosen[:, 1]).chunk(2, 1)
-        own, groups = self.own_hidden.index_select(0, clients), self.groups[clients]
-        if self.group_count > 1 or not self.training:
-            own = own + self.group_hidden.index_select(0, groups)
-        scale, shift, second_scale = (OWN_GAIN * own).chunk(3, 1)
-        hidden = self.first(torch.cat([x, spread], 1))
-        hidden = nn.functional.silu(torch.addcmul(hidden + shift, hidden, scale)) * kept[0]
+            chosen = (draws * MASK_COUNT).long().clamp_(max=MASK_COUNT - 1)
+            input_mask = self.input_masks.index_select(0, chosen[:, 0])
+            x = x * input_mask
+            binned.mul_(input_mask.index_select(1, self.columns))
+            first_mask, second_mask = self.hidden_masks.index_select(0, chosen[:, 1]).chunk(2, 1)
+
+        # The weights of an only group would repeat the shared ones, so training leaves them at 0.
+        # A stored model has one group too, and there they may not be 0.
+        uses_groups = self.group_count > 1 or not self.training
+        groups = self.groups[clients]
+        adjustments = self.own_hidden.index_select(0, clients)
+        if uses_groups:
+            adjustments = adjustments + self.group_hidden.index_select(0, groups)
+        first_scale, first_shift, second_scale = (OWN_GAIN * adjustments).chunk(3, 1)
+
+        hidden = self.first(torch.cat([x, binned], 1))
+        hidden = torch.addcmul(hidden + first_shift, hidden, first_scale)
+        hidden = nn.functional.silu(hidden) * first_mask
         hidden = self.second(hidden)
-        hidden = nn.functional.silu(torch.addcmul(hidden, hidden, second_scale)) * kept[1]
+        hidden = torch.addcmul(hidden, hidden, second_scale)
+        hidden = nn.functional.silu(hidden) * second_mask
+
         outputs = self.head(hidden) + OWN_GAIN * self.own_output.index_select(0, clients)
-        if self.group_count > 1 or not self.training:
-            outputs = outputs + (hidden @ self.group_head)[groups, torch.arange(x.shape[0])]
+        if uses_groups:
+            outputs = outputs + _times_own_group(hidden, self.group_head, groups)
         return outputs
+
+    def _encode_bins(self, x: Tensor) -> Tensor:
+        """Return how far through each bin its column's value is, less how far the mean is."""
+        filled = (x.index_select(1, self.columns) - self.starts).mul_(self.slopes).clamp_(0, 1)
+        # So that a dropped input, which becomes 0, stands for an average one.
+        filled -= (-self.starts * self.slopes).clamp(0, 1)
+        return filled
 
 
 class Hierarchy(Personal):
     """A linear model: each group's, with what each client adds to its intercepts and slopes."""
 
-    def __init__(self, inputs: int, outputs: int, groups: np.ndarray, own_slopes: bool) -> None:
+    def __init__(self, inputs: int, outputs: int, groups: np.ndarray, *, own_slopes: bool) -> None:
         super().__init__(groups)
         self.group_slopes = _zeros(self.group_count, inputs, outputs)
         self.group_intercepts = _zeros(self.group_count, outputs)
-        self.own_slopes = _zeros(self.client_count, inputs * own_slopes, outputs)
+        self.own_slopes = _zeros(self.client_count, inputs if own_slopes else 0, outputs)
         self.own_intercepts = _zeros(self.client_count, outputs)
         # A client's slopes turn about this point.
         self.centre = nn.Parameter(torch.zeros(inputs), requires_grad=False)
 
     def forward(self, x: Tensor, clients: Tensor, draws: Tensor | None = None) -> Tensor:
-        x, groups = x - self.centre, self.groups[clients]
-        own = (x[:, None, : self.own_slopes.shape[1]] @ self.own_slopes[clients])[:, 0]
-        shared = (x @ self.group_slopes)[groups, torch.arange(x.shape[0])]
-        return shared + own + self.group_intercepts[groups] + self.own_intercepts[clients]
+        x = x - self.centre
+        groups = self.groups[clients]
+        own_inputs = x[:, None, : self.own_slopes.shape[1]]  # all of them, or none
+        from_own = (own_inputs @ self.own_slopes[clients])[:, 0]
+        from_group = _times_own_group(x, self.group_slopes, groups)
+        return from_group + from_own + self.group_intercepts[groups] + self.own_intercepts[clients]
 
 
+def _zeros(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.zeros(shape))
+
+
+def _dropout_masks(width: int, rate: float, generator: torch.Generator) -> Tensor:
+    """Return MASK_COUNT masks, which are 0 at this `rate`, and 1 on average."""
+    is_kept = torch.rand(MASK_COUNT, width, generator=generator) >= rate
+    return is_kept / (1 - rate)
+
+
+def _times_own_group(x: Tensor, matrices: Tensor, groups: Tensor) -> Tensor:
+    """Return each row of `x` times the matrix of that row's group."""
+    under_every_group = x @ matrices
+    return under_every_group[groups, torch.arange(x.shape[0])]
+
+
+# TRANSITION: all below goes when app/serving uses StoredBlend.
 class Blend(Personal):
     """The weighted mean of the outputs of the networks and, last, the linear model."""
 
     shares: Tensor
     bins: Tensor
     ranges: Tensor
-    firmness: Tensor  # the prior's precision for each of `own`, in units of the loss
+    prior_precision: Tensor  # the prior's precision for each of `own`, in units of the loss
 
     def __init__(
         self, inputs: int, outputs: int, bins: np.ndarray, groups: np.ndarray, own_slopes: bool
     ) -> None:
         super().__init__(groups)
-        count = FOLDS * len(INPUT_DROPOUTS)
+        count = 8
         networks = [TableNetwork(inputs, outputs, bins, groups) for _ in range(count)]
-        self.parts = nn.ModuleList([*networks, Hierarchy(inputs, outputs, groups, own_slopes)])
+        self.parts = nn.ModuleList(
+            [*networks, Hierarchy(inputs, outputs, groups, own_slopes=own_slopes)]
+        )
         self.register_buffer("shares", torch.zeros(count + 1))
         self.register_buffer("bins", torch.as_tensor(bins, dtype=torch.float32))
         ranges = np.array([[-np.inf], [np.inf]], np.float32).repeat(inputs, 1)
         for column in np.unique(bins[:, 0]):
             ranges[:, int(column)] = bins[bins[:, 0] == column][[0, -1], [1, 2]]
         self.register_buffer("ranges", torch.from_numpy(ranges), persistent=False)
-        self.register_buffer("firmness", torch.zeros(len(self.own())))
+        self.register_buffer("prior_precision", torch.zeros(len(self.own())))
 
     @classmethod
     def of(cls, state: State) -> "Blend":
@@ -147,7 +184,9 @@ class Blend(Personal):
         clients, own, _ = state[linear + "own_slopes"].shape
         with torch.random.fork_rng([]):
             blend = cls(inputs, outputs, state["bins"].numpy(), np.zeros(clients, int), own > 0)
-        blend.load_state_dict(state)
+        blend.load_state_dict(
+            {k.replace("firmness", "prior_precision"): v for k, v in state.items()}
+        )
         return blend.eval()
 
     def bounded(self, x: Tensor) -> Tensor:

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from aclmpi.methods.partial.blend import Blend
 from aclmpi.models.state import State
-from aclmpi.models.table import narrowed
+from aclmpi.models.table import Blend, narrowed
 from aclmpi.planning.linear.fitter import fit_parameters
 from aclmpi.planning.linear.intercept import with_best_intercept
 from aclmpi.tasks.task import Task
@@ -28,7 +27,7 @@ shifted = with_best_intercept
 def fitted(state: State, x: Tensor, y: Tensor, task: Task) -> Blend:
     """Each part finds its likeliest own weights, under the prior that the run found for them."""
     blend = blank(state)
-    firmness = dict(zip(blend.own().values(), blend.firmness.tolist(), strict=True))
+    prior_precision = dict(zip(blend.own().values(), blend.prior_precision.tolist(), strict=True))
     x, clients = blend.bounded(x), torch.zeros(len(x), dtype=torch.long)
 
     def losses(part: nn.Module) -> Tensor:
@@ -36,6 +35,7 @@ def fitted(state: State, x: Tensor, y: Tensor, task: Task) -> Blend:
 
     for part in blend.parts:
         fit_parameters(
-            partial(losses, part), {p: firmness[p] for p in part.parameters() if p in firmness}
+            partial(losses, part),
+            {p: prior_precision[p] for p in part.parameters() if p in prior_precision},
         )
     return blend

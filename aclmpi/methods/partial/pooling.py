@@ -1,44 +1,68 @@
 """What a run does for a plan that pools in part: it trains the members, and then blends them."""
 
 import shutil
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from aclmpi.config import Config, TrainConfig
-from aclmpi.config.schema import PlanConfig
+import numpy as np
+from safetensors.torch import save
+
+from aclmpi.config import TrainConfig
 from aclmpi.data.federation import Federation
+from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
 from aclmpi.engine.architectures import Architectures
 from aclmpi.engine.data import ClientData
-from aclmpi.engine.jobs import Job
+from aclmpi.engine.evaluation import score
+from aclmpi.engine.jobs import Job, Output
 from aclmpi.engine.recording.progress import PHASES, Outcome
-from aclmpi.methods.partial.blending import blended
-from aclmpi.methods.partial.members import members_job, members_name
+from aclmpi.methods.partial.blend import Blend, BlendShape
+from aclmpi.methods.partial.blending import FittedBlend, fit_blend
+from aclmpi.methods.partial.member import JobRequest, blend_rows
+from aclmpi.methods.partial.registry import CURVE_MEMBER, MEMBERS, job_name
+from aclmpi.models.scopes import select_rows
+from aclmpi.models.state import State, state_of
 from aclmpi.planning.plan import Plan
-from aclmpi.planning.statistics.clients import ClientStatistics
+from aclmpi.storage.files import write_bytes
 from aclmpi.storage.folder import RunFolder
 
+MEMBER_MODELS = Label("the trained members of a blend", Content.MODEL)
+TEST_RECORDS = Label("the blend's answer for each test example", Content.PER_ROW)
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class PartialPooling:
     """The training of one method whose clients get a blend."""
 
     method: str
-    plan: Plan
+    groups: np.ndarray  # each client's
+    bins: np.ndarray  # of the inputs
 
     @property
     def curve_job(self) -> str:
         """The job whose training loss is shown as the method's."""
-        return members_name(self.method)
+        return job_name(self.method, CURVE_MEMBER)
 
     def make_jobs(
         self, *, train: TrainConfig, seed: int, federation: Federation, architectures: Architectures
     ) -> tuple[list[Job], Architectures]:
-        """Return the members' jobs, and the architectures with the members' networks added."""
-        config = Config.model_construct(train=train, seed=seed)
-        job, architectures = members_job(self.method, self.plan, config, federation, architectures)
-        return [job], architectures
+        """Return a job for each member, and the architectures with the members' networks added."""
+        jobs = []
+        for key, member in MEMBERS.items():
+            request = JobRequest(
+                name=job_name(self.method, key),
+                method=self.method,
+                shape=self._shape(federation),
+                train=train,
+                seed=seed,
+                federation=federation,
+            )
+            job, architectures = member.make_job(request, architectures)
+            jobs.append(job)
+        return jobs, architectures
 
     def blend(
         self,
@@ -51,28 +75,83 @@ class PartialPooling:
     ) -> dict[str, Any]:
         """Blend the trained members, score and store the result, and return what was chosen.
 
-        On rank 0, the method's outcome takes the place of its jobs' in `outcomes`. Every rank
-        must call it.
+        Rank 0 gives the `outcomes` of the run's jobs, in which the method's then takes the place
+        of its members'. Every rank must call it.
         """
-        config = Config.model_construct(seed=seed, plan=PlanConfig(pooling="partial"))
-        unused: Any = None
-        statistics = ClientStatistics(
-            config,
-            data.federation,
-            world,
-            data.device,
-            0,
-            lambda rows: data.inputs(data.train, rows),
-            unused,
-            unused,
-            unused,
+        began = time.perf_counter()
+        fitted = self._fit(seed=seed, data=data, world=world, folder=folder, outcomes=outcomes)
+        trained = time.perf_counter()
+        records = _score_clients(fitted.model, data, world)
+        scored = time.perf_counter()
+        world.on_root(partial(self._store, fitted.model, folder))
+
+        if world.is_root:
+            seconds = {
+                "train": trained - began,
+                "evaluate": scored - trained,
+                "store": time.perf_counter() - scored,
+            }
+            self._replace_outcomes(outcomes, records, fitted.errors, seconds)
+        return fitted.choices
+
+    def _shape(self, federation: Federation) -> BlendShape:
+        (input_count,) = federation.encoding.shape
+        return BlendShape(
+            input_count=input_count,
+            output_count=federation.encoding.task.width,
+            bins=self.bins,
+            groups=self.groups,
         )
-        outcome, chosen = blended(self.method, self.plan, statistics, data, folder)
-        if outcome:
-            trained = outcomes.pop(self.curve_job)
-            seconds = {phase: outcome.seconds[phase] + trained.seconds[phase] for phase in PHASES}
-            outcomes[self.method] = replace(outcome, losses=trained.losses, seconds=seconds)
-        return chosen
+
+    def _fit(
+        self,
+        *,
+        seed: int,
+        data: ClientData,
+        world: World,
+        folder: RunFolder,
+        outcomes: Mapping[str, Outcome],
+    ) -> FittedBlend:
+        shape = self._shape(data.federation)
+        rows = blend_rows(data, seed=seed, rank=world.rank)
+        trained_members = []
+        for key, member in MEMBERS.items():
+            read = partial(_read_models, folder, job_name(self.method, key), outcomes)
+            models = world.aggregator.on_root(MEMBER_MODELS, read)
+            trained_members.append(member.load_trained(models, shape, rows))
+        return fit_blend(trained_members, shape, rows, world.aggregator)
+
+    def _store(self, blend: Blend, folder: RunFolder) -> None:
+        """On rank 0: write a file for each group, with the own weights of its clients alone."""
+        state = state_of(blend)
+        for group in range(blend.group_count):
+            clients = np.flatnonzero(self.groups == group)
+            of_group = select_rows(state, clients=clients, group=group)
+            write_bytes(folder.model_path(self.method, group), save(of_group))
+
+    def _replace_outcomes(
+        self,
+        outcomes: dict[str, Outcome],
+        records: list[np.ndarray],
+        errors: np.ndarray,
+        seconds: Mapping[str, float],
+    ) -> None:
+        """On rank 0: put the method's outcome, with all their time, in place of its members'."""
+        losses = outcomes[self.curve_job].losses
+        total_seconds = {phase: seconds.get(phase, 0.0) for phase in PHASES}
+        for key in MEMBERS:
+            of_member = outcomes.pop(job_name(self.method, key))
+            for phase in PHASES:
+                total_seconds[phase] += of_member.seconds[phase]
+
+        client_means = [of_client[:, 0].mean(dtype=np.float64) for of_client in records]
+        outcomes[self.method] = Outcome(
+            records=np.concatenate(records),
+            losses=losses,
+            scores=np.mean(client_means, keepdims=True),
+            errors=errors,
+            seconds=total_seconds,
+        )
 
 
 def split_plans(plans: Mapping[str, Plan]) -> tuple[dict[str, Plan], list[PartialPooling]]:
@@ -83,10 +162,28 @@ def split_plans(plans: Mapping[str, Plan]) -> tuple[dict[str, Plan], list[Partia
         if plan.bins is None:
             whole[method] = plan
         else:
-            poolings.append(PartialPooling(method, plan))
+            poolings.append(PartialPooling(method=method, groups=plan.groups, bins=plan.bins))
     return whole, poolings
 
 
 def remove_member_models(folder: RunFolder, method: str) -> None:
     """Delete any files of a method's members, which its finished blend has no more need of."""
-    shutil.rmtree(folder.model_path(members_name(method), 0).parent, ignore_errors=True)
+    for key in MEMBERS:
+        shutil.rmtree(folder.model_path(job_name(method, key), 0).parent, ignore_errors=True)
+
+
+def _read_models(folder: RunFolder, job: str, outcomes: Mapping[str, Outcome]) -> list[State]:
+    return [folder.model(job, number) for number in sorted(outcomes[job].stored)]
+
+
+def _score_clients(blend: Blend, data: ClientData, world: World) -> list[np.ndarray]:
+    """Return, on rank 0, the records of each tested client. Every rank must call it."""
+    owners = data.federation.owners
+    one_model_for_all = Output(np.zeros_like(owners), lambda client: blend)
+    loaded_here = np.flatnonzero(owners == world.rank)
+    own_records = dict(score(one_model_for_all, loaded_here, data, label_prior=False))
+
+    records: dict[int, np.ndarray] = {}
+    for of_rank in world.aggregator.collect_on_root(TEST_RECORDS, own_records):
+        records.update(of_rank)
+    return [records[client] for client in sorted(records)]

@@ -27,7 +27,7 @@ def pretrained_network(encoding: Encoding) -> nn.Module:
     shape = encoding.input_shape
     if len(shape) != 3 or shape[0] not in (1, 3):
         raise InputError("plan.features: pretrained needs grey or colour images. Use random.")
-    network = torchvision_model(PRETRAINED, shape, None, True, [])
+    network = torchvision_model(PRETRAINED, shape, None, fetch=True, built_in=[])
     if min(shape[1:]) >= PRETRAINED_SIDE:
         return network
     return nn.Sequential(nn.Upsample(PRETRAINED_SIDE, mode="bilinear"), network)
