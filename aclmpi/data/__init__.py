@@ -1,1 +1,1 @@
-"""From files to the clients that each rank holds."""
+"""From files to the clients that each rank holds. `loading.py` is the way in."""

@@ -1,64 +1,94 @@
-"""What a source returns, and the rules that all sources share."""
+"""The contract between a source and the rest of the program.
+
+A source is a module with the two functions of `SourceModule`, and a line in `config/sources.py`.
+"""
 
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from aclmpi.config import DataConfig
+from aclmpi.data.features.encoding import Encoding, NewData
+from aclmpi.data.partitioning.holdout import (
+    _spread_evenly,
+    order_by_target,
+    validation_bound,  # noqa: F401  TRANSITION
+)
 from aclmpi.data.schema import Range, Schema
+from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
 from aclmpi.models.backbones import Framing
 from aclmpi.tasks.registry import inferred_task
 from aclmpi.tasks.task import Task
 
 MAX_CLIENTS = 20_000
-VALIDATION_SHARE = 0.2
-
-
-# Where a client's test examples came from: its number, a file, and the lines if it has any.
-Tested = tuple[int, str, np.ndarray | None]
 
 
 class TextEncoder(Protocol):
+    """Turns texts into rows of numbers, as a vocabulary or a backbone does."""
+
     @property
-    def length(self) -> int: ...
+    def length(self) -> int:
+        """The length of a row."""
 
-    def encoded(self, texts: Collection[str]) -> np.ndarray: ...
+    def encode(self, texts: Collection[str]) -> np.ndarray:
+        """Return a float32 row for each text."""
 
-
-class SourceOverrides(NamedTuple):
-    """What a source is to use in place of its own choices."""
-
-    text: TextEncoder | None = None
-    framing: Framing | None = None  # of image files
-    schema: Schema | None = None
-    # Under privacy, the split does not look at the targets, and no features are cached.
-    private: bool = False
+    def encoded(self, texts: Collection[str]) -> np.ndarray: ...  # TRANSITION
 
 
-class Client(NamedTuple):
-    """Inputs are (n, features) or (n, height, width, channels); labels are as the user has them.
+@dataclass(frozen=True, kw_only=True)
+class SourceOverrides:
+    """What a backbone or privacy asks a source to use in place of its own choices."""
 
-    A time to an event is a row of two: the time, and 1 if the event happened then.
+    text: TextEncoder | None = None  # in place of a vocabulary
+    framing: Framing | None = None  # of image files, in place of stretching to `data.image_size`
+    schema: Schema | None = None  # in place of classes and ranges that are read from the data
+    private: bool = False  # whether the test split must not look at the targets
+
+
+@dataclass(frozen=True)
+class Client:
+    """One client's examples, as its source has them.
+
+    Inputs are (n, features) or (n, height, width, channels). Targets are as the user has them; a
+    time to an event is a row of two: the time, and 1 if the event happened then.
     """
 
     x_train: np.ndarray
     y_train: np.ndarray
     x_test: np.ndarray
     y_test: np.ndarray
-    split_keys: np.ndarray | None = (
-        None  # of the training examples' subjects; see table/subjects.py
-    )
+    # With `data.subject`, a number for each example that all of a subject's examples share, by
+    # which every split keeps them together. See table/subjects.py.
+    split_keys: np.ndarray | None = None
     test_split_keys: np.ndarray | None = None
     shares: np.ndarray | None = None  # of each training example in its subject's rows
+
+    @classmethod
+    def from_split(cls, x: np.ndarray, y: np.ndarray, is_test: np.ndarray) -> "Client":
+        """Return the client that is tested on the masked examples, and trains on the others."""
+        return cls(x_train=x[~is_test], y_train=y[~is_test], x_test=x[is_test], y_test=y[is_test])
+
+
+class TestOrigin(NamedTuple):
+    """Where some of a client's test examples came from."""
+
+    client: int
+    file: str
+    lines: np.ndarray | None  # None if the whole file is one example
 
 
 @dataclass
 class Reader:
-    """Reads the clients with some numbers, in ascending order, with no help from other ranks."""
+    """Reads the clients with some ascending numbers, with no help from other ranks.
+
+    It adds up the time that this takes, from which the scheduler estimates what moving costs.
+    """
 
     read: Callable[[np.ndarray], list[Client]]
     seconds: float = 0.0
@@ -70,31 +100,63 @@ class Reader:
         return clients
 
 
+def _classification() -> type[Task]:
+    return inferred_task(from_numbers=False)
+
+
 @dataclass(frozen=True)
 class LoadedClients:
-    """What a source returns. `clients` are this rank's, in the order of `names`.
+    """What a source returns: what all ranks know of the clients, and this rank's examples."""
 
-    A source that gives `labels` has already replaced each label by its place among them.
-    """
-
-    names: list[str]
-    owners: np.ndarray
-    clients: list[Client]
-    read: Reader
-    movable: np.ndarray | bool  # whether every rank can read each client
+    names: list[str]  # of all clients; a client's number is its place here
+    owners: np.ndarray  # the rank that loaded each client
+    clients: list[Client]  # this rank's, in ascending order
+    read: Reader  # reads other clients too, should the schedule move them here
+    movable: np.ndarray | bool  # whether every rank can read each client, or all of them
+    # The classes. A source that gives them has already replaced each label by its place here.
     labels: list[Any] | None = None
-    task: type[Task] = field(default_factory=lambda: inferred_task(from_numbers=False))
-    true_groups: np.ndarray | None = None
-    scaled: bool = False
-    levels: Range | None = None  # of the inputs, where that is known without looking
-    ends: Range | None = None  # of a number or a time to predict, from the schema
-    validation: bool = False  # the source has already put validation data in place of test data
+    task: type[Task] = field(default_factory=_classification)
+    true_groups: np.ndarray | None = None  # each client's planted group, in a simulation
+    scaled: bool = False  # whether the inputs need no standardising
+    levels: Range | None = None  # the inputs' range, where it is known without looking
+    ends: Range | None = None  # the range of a number or a time to predict, from the schema
+    validation: bool = False  # whether validation data already stands in for the test data
+    # What `read_new` will need in order to read further files in the same way. It is stored.
     reader: dict[str, Any] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    tested: list[Tested] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # for the user; the same on every rank
+    tested: list[TestOrigin] = field(default_factory=list)  # of this rank's test examples
+
+    def numbers_on(self, rank: int) -> np.ndarray:
+        """Return the numbers of the clients that a rank has loaded."""
+        return np.flatnonzero(self.owners == rank)
+
+    def with_note(self, note: str) -> "LoadedClients":
+        """Return these clients with one more note, after the others."""
+        return replace(self, notes=[*self.notes, note])
+
+
+class SourceModule(Protocol):
+    """The functions of a source's module."""
+
+    def load(
+        self, config: DataConfig, seed: int, world: World, overrides: SourceOverrides, /
+    ) -> LoadedClients:
+        """Give each client to a rank, and read this rank's. Every rank must call it."""
+
+    def read_new(
+        self,
+        path: Path,
+        config: DataConfig,
+        encoding: Encoding,
+        labelled: bool,
+        overrides: SourceOverrides,
+        /,
+    ) -> NewData:
+        """Read further examples as a run read its own; with their targets if `labelled`."""
 
 
 def check_client_count(count: int) -> None:
+    """Refuse more clients than a run can plan for."""
     if count > MAX_CLIENTS:
         raise InputError(
             f"There are {count:,} clients and the limit is {MAX_CLIENTS:,}. "
@@ -102,23 +164,8 @@ def check_client_count(count: int) -> None:
         )
 
 
-def in_order(y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The examples by target, and at random among equals. Times go by event first."""
-    order = rng.permutation(len(y))
-    return order[np.lexsort(np.atleast_2d(y[order].T))]
+Tested = TestOrigin  # TRANSITION
 
 
-def held_out(y: np.ndarray, share: float, rng: np.random.Generator, blind: bool) -> np.ndarray:
-    """Which examples to hold out: `share` of them, rounded down, spread over the targets.
-    If `blind`, at random: that spread would tell of the targets that stay."""
-    order = rng.permutation(len(y)) if blind else in_order(y, rng)
-    count = int(len(y) * share + 1e-9)
-    held = np.zeros(len(y), bool)
-    held[order[((np.arange(count) + rng.random()) * len(y) / max(count, 1)).astype(int)]] = True
-    return held
-
-
-def validation_bound(config: DataConfig) -> float:
-    """Subjects with a lot below this are tested, or else held out for validation."""
-    tested = 0 if config.test_column else config.test_share
-    return tested + VALIDATION_SHARE * (1 - tested)
+def held_out(y: np.ndarray, share: float, rng: Any, blind: bool) -> np.ndarray:  # TRANSITION
+    return _spread_evenly(rng.permutation(len(y)) if blind else order_by_target(y, rng), share, rng)

@@ -9,7 +9,7 @@ from support import ROOT, SHARED, read_json, set_up
 
 import aclmpi
 from aclmpi.config import load_config
-from aclmpi.data.features.backbone import fetched
+from aclmpi.data.features.fetching import fetch_backbone
 from aclmpi.methods.jobs import make_plans
 from aclmpi.models.state import parameter_count
 
@@ -152,7 +152,7 @@ def test_every_architecture_gains_from_its_group(shipped):
 def test_a_backbone_learns_from_few_images_what_pixels_cannot(shipped):
     path, *keys = shipped("cifar10-backbone", "methods=auto", "data.samples=300")
     try:
-        fetched(load_config(path).model.backbone)
+        fetch_backbone(load_config(path).model.backbone)
     except aclmpi.InputError as error:
         pytest.skip(f"needs the Hugging Face hub: {error}")
     assert results(path, *keys, "data.test_samples=8")["methods"]["auto"]["accuracy"] > 0.65

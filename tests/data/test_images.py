@@ -6,7 +6,7 @@ from PIL import Image
 from support import set_up
 
 import aclmpi
-from aclmpi.data.images.pixels import decoded
+from aclmpi.data.images.pixels import read_images
 
 CONFIG = {"data": {"source": "images", "path": "d"}}
 KINDS = [("RGB", "jpg"), ("L", "png"), ("RGBA", "PNG"), ("P", "gif"), ("CMYK", "tiff")]
@@ -42,14 +42,14 @@ def test_mixed_images_go_from_folders_to_predictions():
 def test_depth_transparency_and_orientation():
     Image.fromarray(np.full((9, 9), 128 * 257, np.uint16)).save("deep.png")
     Image.new("RGBA", (9, 9), (0, 0, 0, 0)).save("clear.png")
-    assert (decoded([Path("deep.png")], 8, None)[0] == 128).all() and (
-        decoded([Path("clear.png")], 8, None)[0] == 255
+    assert (read_images([Path("deep.png")], 8)[0] == 128).all() and (
+        read_images([Path("clear.png")], 8)[0] == 255
     ).all()
     upright = np.arange(192, dtype=np.uint8).reshape(8, 8, 3)
     exif = Image.Exif()
     exif[0x0112] = 6  # to be turned clockwise
     Image.fromarray(np.rot90(upright)).save("turned.png", exif=exif)
-    assert (decoded([Path("turned.png")], 8, None)[0] == upright).all()
+    assert (read_images([Path("turned.png")], 8)[0] == upright).all()
 
 
 @pytest.mark.parametrize("length", [0, 300])

@@ -14,8 +14,9 @@ from support import ACLMPI, execute, read_json, save_client, save_config
 
 import aclmpi
 from aclmpi.app.cli import main
-from aclmpi.data.features.backbone import Backbone, fetched
-from aclmpi.data.images.pixels import decoded
+from aclmpi.data.features.backbone import Backbone
+from aclmpi.data.features.fetching import fetch_backbone
+from aclmpi.data.images.pixels import read_images
 
 RESNET, DINO = "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"
 SENTENCES = "hf:sentence-transformers/all-MiniLM-L6-v2"
@@ -23,7 +24,7 @@ SENTENCES = "hf:sentence-transformers/all-MiniLM-L6-v2"
 
 def backbone(name, takes="images"):
     try:
-        folder, revision = fetched(name)
+        folder, revision = fetch_backbone(name)
     except aclmpi.InputError as error:
         pytest.skip(f"needs the Hugging Face hub: {error}")
     stored = {"name": name, "revision": revision, "takes": takes, "size": None}
@@ -47,8 +48,8 @@ def test_an_images_features_are_the_librarys_own(name):
             )
             theirs = transformers.AutoModel.from_pretrained(folder)(**inputs).pooler_output[0]
     image.save("a.png")
-    from_array = ours.encoded([np.array(image)])[0]
-    from_file = ours.encoded(decoded([Path("a.png")], 224, None, ours.framing))[0]
+    from_array = ours.encode([np.array(image)])[0]
+    from_file = ours.encode(read_images([Path("a.png")], 224, framing=ours.framing))[0]
     assert from_array @ (theirs / theirs.norm()).numpy() > 0.999
     assert from_file @ (theirs / theirs.norm()).numpy() > 0.98  # its crop lies between pixels
 

@@ -43,7 +43,7 @@ def test_the_fourier_convolution_is_conv2d(side, padding):
 
 
 def test_crops_are_windows_of_the_image():
-    encoding = Encoding("arrays", [0, 1], [6, 6, 1], [0], [1], crop=4)
+    encoding = Encoding(source="arrays", labels=[0, 1], shape=[6, 6, 1], mean=[0], std=[1], crop=4)
     x = torch.arange(72).view(2, 6, 6, 1)
     assert torch.equal(encoding.prepare(x)[:, 0], x[:, 1:5, 1:5, 0].float())
     moved = encoding.prepare(x, torch.tensor([[0.0, 0.99], [0.7, 0.4]]))[:, 0]

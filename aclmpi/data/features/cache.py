@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from aclmpi.errors import RunError
-from aclmpi.storage.files import atomically
+from aclmpi.storage.files import atomic_file
 
 KEY_BYTES = 16
 UNREADABLE = (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile)
@@ -62,7 +62,7 @@ class FeatureCache:
         path = self.folder / f"{uuid.uuid4().hex}.npz"
         key_rows = np.frombuffer(b"".join(keys), np.uint8).reshape(len(keys), -1)
         try:
-            with atomically(path) as file:
+            with atomic_file(path) as file:
                 np.savez(file, keys=key_rows, features=features)
         except (RunError, OSError):
             self.writable = False

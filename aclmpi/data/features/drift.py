@@ -200,4 +200,4 @@ def _round_to_digits(value: float, significant_digits: int) -> float:
     return float(f"{value:.{significant_digits}g}")
 
 
-usual_ranges, unlike_training = find_usual_ranges, drift_warnings
+unlike_training = drift_warnings  # TRANSITION

@@ -1,15 +1,16 @@
-"""How stored examples become a model's input, and its outputs become labels again."""
+"""How stored examples become a model's inputs: fitted once, stored, and used again in serving."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from aclmpi.data.features.vocabulary import Vocabulary
+from aclmpi.data.images.augmentation import gather_pixels, random_offsets
 from aclmpi.tasks.registry import stored_task
 from aclmpi.tasks.task import Task
 
@@ -17,39 +18,48 @@ from aclmpi.tasks.task import Task
 MAX_DEVIATIONS = 10.0
 
 
-class NewData(NamedTuple):
-    """Examples for a finished run. `ids` say which `kind` of thing each is: line, file or row."""
+@dataclass(frozen=True)
+class NewData:
+    """Further examples for a finished run, in the form in which it stored its own."""
 
     x: np.ndarray
-    y: np.ndarray | None  # as the source has them; `Task.encode` makes a model's targets
-    kind: str
-    ids: list[Any]
-    clients: np.ndarray | None = None
-    notes: Sequence[str] = ()
+    y: np.ndarray | None  # labels are numbered; `Task.encode` makes a model's targets of them
+    kind: str  # what an example is to the user: a line, a file or a row
+    ids: list[Any]  # which of those each example is
+    clients: np.ndarray | None = None  # the name of each example's client, if the file says
+    notes: Sequence[str] = ()  # for the user
+
+    def _replace(self, **changes: Any) -> "NewData":  # TRANSITION
+        return replace(self, **changes)
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """`shape` is that of a stored example: (features,) or (height, width, channels).
+    """How a run's examples are coded. Its fields are the keys of "encoding" in run.json."""
 
-    `mean` and `std` run along its last axis. `reader` is what the source needs in order to read
-    new files as it read the training data. `target` is what the task stores.
-    """
-
-    source: str
-    labels: list[Any]
-    shape: list[int]
-    mean: list[float]
+    source: str  # as in `data.source`
+    labels: list[Any]  # the classes as the user writes them; empty for a task that has none
+    shape: list[int]  # of a stored example: (features,) or (height, width, channels)
+    mean: list[float]  # of each feature or channel
     std: list[float]
-    crop: int | None = None
+    crop: int | None = None  # the side of the square that a model sees of an image
+    # What the source needs in order to read further files as it read the training data.
     reader: dict[str, Any] = field(default_factory=dict)
-    target: dict[str, Any] = field(default_factory=dict)
+    target: dict[str, Any] = field(default_factory=dict)  # what `Task.stored` returned
     bounds: list[float] | None = None  # that inputs are clipped to, before they are scaled
 
     @property
     def raw_shape(self) -> list[int]:
-        """Of an example before any backbone."""
+        """The shape of an example as the user gives it, before any backbone."""
         return self.reader.get("backbone", {}).get("shape", self.shape)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape that a model takes: (features,) or (channels, height, width)."""
+        if len(self.shape) == 1:
+            return tuple(self.shape)
+        height, width, channels = self.shape
+        return (channels, self.crop or height, self.crop or width)
 
     @cached_property
     def task(self) -> Task:
@@ -60,51 +70,56 @@ class Encoding:
     def coding(self) -> Task:  # TRANSITION
         return self.task
 
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        """What a model takes: (features,) or (channels, height, width)."""
-        if len(self.shape) == 1:
-            return (self.shape[0],)
-        height, width, channels = self.shape
-        return (channels, self.crop or height, self.crop or width)
-
     @cached_property
     def text(self) -> Vocabulary | None:
-        """If there is one, an example ends in `text.length` token numbers, which are not scaled."""
-        return Vocabulary(**self.reader["text"]) if "text" in self.reader else None
+        """The vocabulary, if examples end in `text.length` token numbers. Those are not scaled."""
+        if "text" not in self.reader:
+            return None
+        return Vocabulary(**self.reader["text"])
 
     def prepare(
         self, x: Tensor, corners: Tensor | None = None, channels_last: bool = True
     ) -> Tensor:
-        """Crop and standardise a batch. `corners` (n, 2) in [0, 1) places each crop."""
+        """Return a batch of stored examples as a model's inputs: cropped and standardised.
+
+        `corners` is (n, 2) in [0, 1), and places each crop; without it, crops are central. Images
+        come back as (n, channels, height, width), and `channels_last` is their layout in memory.
+        """
         if self.crop:
-            x = self._cropped(x, self.crop, corners)
-        if x.device not in self._scales:
-            moments = torch.tensor([self.mean, self.std], dtype=torch.float32, device=x.device)
-            self._scales[x.device] = moments[0], 1 / moments[1]
-        mean, scale = self._scales[x.device]
+            x = self._crop_images(x, self.crop, corners)
         x = x.to(torch.float32, copy=True)
-        measured = x[:, : -self.text.length] if self.text else x
+        measurements = x[:, : -self.text.length] if self.text else x  # a view, without the tokens
         if self.bounds:
-            measured.clamp_(*self.bounds)
-        x.sub_(mean).mul_(scale)
+            measurements.clamp_(*self.bounds)
+        mean, inverse_std = self._scales_on(x.device)
+        x.sub_(mean).mul_(inverse_std)
         if x.ndim == 2:
-            measured.clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+            measurements.clamp_(-MAX_DEVIATIONS, MAX_DEVIATIONS)
             return x.contiguous()
         x = x.permute(0, 3, 1, 2)
         return x if channels_last else x.contiguous()
 
+    def _scales_on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Return the mean and the inverse deviation, which are copied to each device once."""
+        if device not in self._scales_by_device:
+            mean = torch.tensor(self.mean, dtype=torch.float32, device=device)
+            std = torch.tensor(self.std, dtype=torch.float32, device=device)
+            self._scales_by_device[device] = (mean, 1 / std)
+        return self._scales_by_device[device]
+
     @cached_property
-    def _scales(self) -> dict[torch.device, tuple[Tensor, Tensor]]:
+    def _scales_by_device(self) -> dict[torch.device, tuple[Tensor, Tensor]]:
+        """The cache of `_scales_on`. It is no field, because every field is stored."""
         return {}
 
-    def _cropped(self, x: Tensor, side: int, corners: Tensor | None) -> Tensor:
-        spare_rows, spare_columns = self.shape[0] - side, self.shape[1] - side
+    def _crop_images(self, x: Tensor, side: int, corners: Tensor | None) -> Tensor:
+        height, width, _ = self.shape
         if corners is None:
-            top, left = spare_rows // 2, spare_columns // 2
+            top = (height - side) // 2
+            left = (width - side) // 2
             return x[:, top : top + side, left : left + side]
+        row_draws, column_draws = corners.split(1, dim=1)
         span = torch.arange(side, device=x.device)
-        rows = (corners[:, :1] * (spare_rows + 1)).long().clamp(max=spare_rows) + span
-        columns = (corners[:, 1:] * (spare_columns + 1)).long().clamp(max=spare_columns) + span
-        examples = torch.arange(len(x), device=x.device)
-        return x[examples[:, None, None], rows[:, :, None], columns[:, None, :]]
+        rows = random_offsets(row_draws, height - side) + span
+        columns = random_offsets(column_draws, width - side) + span
+        return gather_pixels(x, rows, columns)

@@ -30,10 +30,13 @@ TOKEN = re.compile(rf"{_WORD}(?:'{_WORD})*|\S")
 
 ENTRY_COUNT = Label("how many different words or categories a rank has", Content.SCHEMA)
 LONGEST_TEXT = Label("the number of tokens in the longest text", Content.SCHEMA)
-# These two are exact counts. They pass as SCHEMA because `privacy.schema: from-data` learns its
-# words and categories from them.
-HASH_COUNTS = Label("exact counts of the hashes of words or categories", Content.SCHEMA)
-FREQUENT_COUNTS = Label("the frequent words or categories, with exact counts", Content.SCHEMA)
+# `privacy.schema: from-data` learns its words and categories from these two.
+HASH_COUNTS = Label(
+    "exact counts of the hashes of words or categories", Content.COUNTS, despite_privacy=True
+)
+FREQUENT_COUNTS = Label(
+    "the frequent words or categories, with exact counts", Content.COUNTS, despite_privacy=True
+)
 
 Entry = TypeVar("Entry")
 

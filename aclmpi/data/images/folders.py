@@ -1,83 +1,155 @@
-"""Which images a client's folders hold, with each one's class and its side of the split."""
+"""Which images a client's folders hold, with each one's class and its side of the split.
 
+The layout is client/class/file. Folders such as train/ and test/ may stand above the clients,
+above the classes, or below the classes.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from aclmpi.data.sources.folders import files_below, visible
+from aclmpi.data.sources.folders import files_below, visible_entries
 from aclmpi.errors import InputError, listing
 
 SUFFIXES = (
-    *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif"),
-    *(".tif", ".tiff", ".webp", ".ppm", ".pgm"),
-)
-TRAIN, VALIDATION, TEST = range(3)
-SIDES = (
-    dict.fromkeys(("train", "training", "trainset", "trainingset"), TRAIN)
-    | dict.fromkeys(("val", "valid", "validation", "dev", "valset", "validationset"), VALIDATION)
-    | dict.fromkeys(("test", "testing", "testset", "eval", "holdout"), TEST)
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".ppm",
+    ".pgm",
 )
 
 
-class Listed(NamedTuple):
+class SplitSide(IntEnum):
+    """A side of a split. Of those that a client has, the last one is for testing."""
+
+    TRAIN = 0
+    VALIDATION = 1
+    TEST = 2
+
+
+# What people call the folder of each side, in lower case and with nothing but its letters.
+SIDE_NAMES = {
+    SplitSide.TRAIN: ("train", "training", "trainset", "trainingset"),
+    SplitSide.VALIDATION: ("val", "valid", "validation", "dev", "valset", "validationset"),
+    SplitSide.TEST: ("test", "testing", "testset", "eval", "holdout"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageList:
+    """One client's images."""
+
     files: list[Path]
-    classes: list[str]
-    test: np.ndarray | None  # whether each is for testing, if the folders say so
+    classes: list[str]  # the name of each one's class folder
+    is_test: np.ndarray | None  # whether each is for testing, if the folders say so
 
 
 def is_image(path: Path) -> bool:
+    """Return whether a file is an image, by its name alone."""
     return path.suffix.lower() in SUFFIXES
 
 
-def _side(name: str) -> int | None:
-    return SIDES.get("".join(filter(str.isalpha, name.lower())) if name[-1].isalpha() else "")
+def find_client_folders(root: Path) -> dict[str, list[Path]]:
+    """Return each client's folder by name; or its folder in each of train/, test/ and the like."""
+    folders = _subfolders(root)
+    if _is_split({folder.name for folder in folders}, root):
+        folders = [folder for side in folders for folder in _subfolders(side)]
+    by_client: dict[str, list[Path]] = {}
+    for folder in folders:
+        by_client.setdefault(folder.name, []).append(folder)
+    return by_client
+
+
+def list_images(folders: list[Path], root: Path | None = None) -> ImageList:
+    """Return the images in one client's folders. A split above the clients begins at `root`."""
+    files = []
+    routes = []  # the folders on the way to each file, but for the client's own
+    for folder in folders:
+        above = folder.relative_to(root).parts[:-1] if root else ()
+        for file in filter(is_image, files_below(folder)):
+            below = file.relative_to(folder).parts[:-1]
+            files.append(file)
+            routes.append([*above, *below])
+    if not files:
+        raise InputError(f"{folders[0]} holds no images. Arrange the images as client/class/file.")
+
+    is_test = None
+    depth = _find_split_depth(routes, folders[0])
+    if depth is not None:
+        is_test = _mark_test_images([route[depth] for route in routes])
+        for route in routes:
+            del route[depth]
+
+    for file, route in zip(files, routes, strict=True):
+        if not route:
+            raise InputError(
+                f"{file} is in no class folder. Arrange the images as "
+                "client/class/file, with train and test folders at any of those levels if you like."
+            )
+    return ImageList(files=files, classes=[route[0] for route in routes], is_test=is_test)
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [entry for entry in visible_entries(folder) if entry.is_dir()]
+
+
+def _side_of(folder_name: str) -> SplitSide | None:
+    """Return the side that a folder's name stands for. 'Train_Set' is one, and 'train2' is not."""
+    if not folder_name[-1].isalpha():
+        return None
+    letters = "".join(filter(str.isalpha, folder_name.lower()))
+    for side, names in SIDE_NAMES.items():
+        if letters in names:
+            return side
+    return None
 
 
 def _is_split(names: set[str], where: Path) -> bool:
-    """Whether these folders, side by side, are a split. A class may be called train."""
-    sides = {name: _side(name) for name in names}
-    others = sorted(name for name, side in sides.items() if side is None)
-    if others and TRAIN in sides.values() and len({*sides.values()}) > 2:
+    """Return whether these folders, side by side, are a split. A class may be called train."""
+    others = sorted(name for name in names if _side_of(name) is None)
+    sides = {_side_of(name) for name in names} - {None}
+    if others and SplitSide.TRAIN in sides and len(sides) > 1:
         raise InputError(
             f"{where} has folders for training and testing, and also {listing(others)}. Move "
             "those into one of them, or away."
         )
-    return bool(names) and not others
+    return bool(sides) and not others
 
 
-def client_folders(root: Path) -> dict[str, list[Path]]:
-    """By client: its folder, or its folder in each of train/, test/ and the like."""
-    tops = [path for path in visible(root) if path.is_dir()]
-    if _is_split({top.name for top in tops}, root):
-        tops = [path for top in tops for path in visible(top) if path.is_dir()]
-    found: dict[str, list[Path]] = {}
-    for folder in tops:
-        found.setdefault(folder.name, []).append(folder)
-    return found
+def _find_split_depth(routes: list[list[str]], where: Path) -> int | None:
+    """Return the depth of the split's folders: 0 above the classes, 1 below them, or None."""
+    top_names = _names_at(routes, 0)
+    # A lone folder called train, with images right in it, is a class.
+    has_several_sides = len({_side_of(name) for name in top_names}) > 1
+    has_folders_below = all(len(route) > 1 for route in routes)
+    if (has_several_sides or has_folders_below) and _is_split(top_names, where):
+        return 0
+    if _is_split(_names_at(routes, 1), where):
+        return 1
+    return None
 
 
-def listed(folders: list[Path], root: Path | None = None) -> Listed:
-    """Of one client. `root` is where a split above the clients would begin."""
-    files, paths = [], []
-    for folder in folders:
-        above = folder.relative_to(root).parts[:-1] if root else ()
-        for file in filter(is_image, files_below(folder)):
-            files.append(file)
-            paths.append([*above, *file.relative_to(folder).parts[:-1]])
-    if not files:
-        raise InputError(f"{folders[0]} holds no images. Arrange the images as client/class/file.")
-    sides = None
-    for depth in (0, 1):
-        names = {path[depth] if len(path) > depth else "." for path in paths}
-        real = depth or len({_side(n) for n in names}) > 1 or all(len(p) > 1 for p in paths)
-        if sides is None and real and _is_split(names, folders[0]):
-            sides = np.array([_side(path.pop(depth)) for path in paths])
-    if [] in paths:
-        raise InputError(
-            f"{files[paths.index([])]} is in no class folder. Arrange the images as "
-            "client/class/file, with train and test folders at any of those levels if you like."
-        )
-    # Beside a test folder, validation images train; without one, they take its place.
-    test = sides == sides.max() if sides is not None and sides.any() else None
-    return Listed(files, [path[0] for path in paths], test)
+def _names_at(routes: list[list[str]], depth: int) -> set[str]:
+    """Return the folders' names at a depth, with '.' for images that lie higher up."""
+    return {route[depth] if len(route) > depth else "." for route in routes}
+
+
+def _mark_test_images(side_folders: list[str]) -> np.ndarray | None:
+    """Return whether each image is for testing, or None if all are in a training folder.
+
+    Beside a test folder, validation images are for training; without one, they take its place.
+    """
+    side_of_folder = {name: _side_of(name) for name in set(side_folders)}
+    sides = np.array([side_of_folder[name] for name in side_folders])
+    if sides.max() == SplitSide.TRAIN:
+        return None
+    return sides == sides.max()

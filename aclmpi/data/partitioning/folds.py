@@ -24,8 +24,8 @@ def assign_folds(
     """
     folds = np.empty(len(y), np.int8)
     if split_keys is None:
-        order = order_by_target(y, rng)
         first_fold = rng.integers(FOLDS)
+        order = order_by_target(y, rng)
         folds[order] = (np.arange(len(y)) + first_fold) % FOLDS
     else:
         # A key's leading bits have decided between training and testing, so later ones are used.
@@ -35,6 +35,3 @@ def assign_folds(
         # A model could hold out all of these folds, and be left with no example of the client.
         folds[folds == folds[0]] = NEVER_HELD
     return folds
-
-
-dealt_to_folds = assign_folds

@@ -78,8 +78,11 @@ def _draw_sizes(config: DataConfig, available: int, rng: np.random.Generator) ->
             f"{total:,} examples cannot give {clients:,} clients {config.min_size} each. "
             "Raise data.samples, or lower data.clients or data.min_size."
         )
-    equal = config.sizes == "equal"
-    shares = np.ones(clients) if equal else rng.dirichlet([config.sizes] * clients)
+    if config.sizes == "equal":
+        shares = np.ones(clients)
+    else:
+        concentration = config.sizes
+        shares = rng.dirichlet([concentration] * clients)
     return config.min_size + _apportion(spare, shares, rng)
 
 

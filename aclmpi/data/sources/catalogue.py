@@ -15,7 +15,7 @@ from aclmpi.config import DataConfig
 from aclmpi.data.home import data_home
 from aclmpi.data.sources.formats import CifarBinary, CifarPickle, Idx, ImageFile, InMemory
 from aclmpi.errors import InputError
-from aclmpi.storage.files import locked
+from aclmpi.storage.files import file_lock
 
 # Where Debian's packages put their data sets.
 SYSTEM_FOLDER = Path("/usr/share/datasets")
@@ -67,7 +67,7 @@ def download(source: str, home: Path) -> None:
     """
     try:
         home.mkdir(parents=True, exist_ok=True)
-        with locked(home / f".{source}.lock"):
+        with file_lock(home / f".{source}.lock"):
             if not (home / source).exists():
                 _fetch(source, home)
     except (OSError, RuntimeError, EOFError) as error:

@@ -143,4 +143,5 @@ def _collect_sizes(entries: dict[str, ClientEntry], world: World) -> list[dict[s
     return world.aggregator.collect(FILE_SIZES, sizes)
 
 
-Entry, visible, share_out = ClientEntry, visible_entries, place_clients
+Entry = ClientEntry  # TRANSITION
+visible, share_out = visible_entries, place_clients  # TRANSITION

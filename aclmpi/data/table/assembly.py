@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from aclmpi.config import DataConfig
-from aclmpi.data.clients import Client, Tested, TextEncoder
+from aclmpi.data.clients import Client, TestOrigin, TextEncoder
 from aclmpi.data.table.client_rows import SplitRows
 from aclmpi.data.table.features import Feature, encode_rows
 from aclmpi.data.table.layouts import RowSource
@@ -19,7 +19,7 @@ class AssembledClients:
     """Some clients' examples, in the order of the clients' numbers."""
 
     clients: list[Client] = field(default_factory=list)
-    tested: list[Tested] = field(default_factory=list)  # where each one's test rows are
+    tested: list[TestOrigin] = field(default_factory=list)  # where each one's test rows are
     # The columns with a value that their feature does not list.
     columns_with_unseen: set[str] = field(default_factory=set)
 
@@ -71,7 +71,9 @@ class ClientAssembler:
                 )
             )
             lines = held.sheet.lines[held.rows[test]]
-            assembled.tested.append((client, held.sheet.path.name, lines))
+            assembled.tested.append(
+                TestOrigin(client=client, file=held.sheet.path.name, lines=lines)
+            )
 
 
 def _take(values: np.ndarray | None, places: np.ndarray) -> np.ndarray | None:

@@ -69,7 +69,7 @@ def encode_rows(
         if unlisted:
             unseen[feature.name] = unlisted
     if text:
-        inputs = np.hstack([inputs, text.encoded(table.texts(rows))])
+        inputs = np.hstack([inputs, text.encode(table.texts(rows))])
     return EncodedRows(inputs=inputs, unseen=unseen)
 
 

@@ -44,7 +44,7 @@ def load(config: DataConfig, seed: int, world: World, overrides: SourceOverrides
     movable = all(world.aggregator.collect(SEES_ALL_FILES, sees_all_files))
 
     read = Reader(
-        partial(_read_clients, users=users, config=config, seed=seed, private=world.sealed)
+        partial(_read_clients, users=users, config=config, seed=seed, private=overrides.private)
     )
     with world.agreement():
         clients = read(np.flatnonzero(owners == world.rank))
@@ -84,7 +84,7 @@ def read_new(
         y = np.concatenate([_require_labels(users[user], path, user) for user in users])
     encoder = overrides.text or encoding.text
     if encoder:
-        x = encoder.encoded(x)
+        x = encoder.encode(x)
     user_of_example = np.repeat(np.array(list(users), object), sizes)
     return NewData(x=x, y=y, kind="row", ids=list(range(len(x))), clients=user_of_example)
 
@@ -105,7 +105,7 @@ def _read_clients(
             is_test = choose_test_examples(
                 y, name, share=config.test_share, seed=seed, private=private
             )
-            clients.append(Client(x[~is_test], y[~is_test], x[is_test], y[is_test]))
+            clients.append(Client.from_split(x, y, is_test))
         else:
             x_test, y_test = test.get(name, (x[:0], y[:0]))
             clients.append(Client(x_train=x, y_train=y, x_test=x_test, y_test=y_test))
@@ -176,7 +176,7 @@ def _with_encoded_texts(loaded: LoadedClients, encoder: TextEncoder) -> LoadedCl
 def _encode_texts(clients: list[Client], encoder: TextEncoder) -> list[Client]:
     encoded = []
     for client in clients:
-        x_train = encoder.encoded(client.x_train)
-        x_test = encoder.encoded(client.x_test)
-        encoded.append(client._replace(x_train=x_train, x_test=x_test))
+        x_train = encoder.encode(client.x_train)
+        x_test = encoder.encode(client.x_test)
+        encoded.append(replace(client, x_train=x_train, x_test=x_test))
     return encoded

@@ -1,0 +1,179 @@
+"""From a source's clients to a `Federation`: the ranks agree on codings, counts and scales.
+
+A private run may send few of these values, and is assembled in `privacy/` instead.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from aclmpi.config import DataConfig
+from aclmpi.data.clients import Client, LoadedClients, Reader
+from aclmpi.data.common_format import CommonFormat, agree_on_format, check_inputs, collect_sizes
+from aclmpi.data.examples import DIGEST_BYTES, Examples, digest_arrays, digest_client
+from aclmpi.data.features.drift import find_usual_ranges, sample_rows
+from aclmpi.data.features.encoding import Encoding
+from aclmpi.data.federation import Federation
+from aclmpi.data.partitioning.folds import FOLDS, assign_folds
+from aclmpi.data.partitioning.validation import with_validation_data
+from aclmpi.distributed.aggregator import Content, Label
+from aclmpi.distributed.moments import pooled_moments
+from aclmpi.distributed.world import World
+from aclmpi.errors import listing
+from aclmpi.seeding import stream
+from aclmpi.tasks.task import Task
+
+# What an example takes beside its inputs: its target, and the number of its client.
+TARGET_AND_CLIENT_BYTES = 16
+# Rows that are compared at a time, so that the usual case of varied inputs is seen at once.
+COMPARED_ROWS = 256
+
+LABEL_COUNTS = Label("each client's training examples of each class or stratum", Content.COUNTS)
+FOLD_COUNTS = Label("each client's training examples in each fold", Content.COUNTS)
+DIGESTS = Label("a checksum of each client's examples", Content.STATISTIC)
+INPUT_BYTES = Label("the memory that one example takes", Content.PUBLIC)
+SOLE_INPUT = Label("a checksum of the inputs that all of a rank's examples share", Content.PER_ROW)
+
+
+def federate(
+    loaded: LoadedClients, config: DataConfig, seed: int, world: World, *, fixed: bool
+) -> Federation:
+    """Return the federation of all ranks' loaded clients. Every rank must call it.
+
+    If `fixed`, no rank can borrow another's clients.
+    """
+    mine = loaded.numbers_on(world.rank)
+    owners = loaded.owners
+    if config.evaluate == "validation" and not loaded.validation:
+        loaded = with_validation_data(loaded, mine, config, seed)
+
+    common = agree_on_format(loaded, world)
+    task = loaded.task.fit([client.y_train for client in loaded.clients], common.labels, world)
+    builder = _ExampleBuilder(source=loaded.read, common=common, task=task, seed=seed)
+    train, test = builder.build(mine, loaded.clients)
+
+    strata = _count_by_slot(task.strata(train.y), train.starts, task.stratum_count)
+    label_counts = world.aggregator.by_client(LABEL_COUNTS, strata, owners)
+    folds = _count_by_slot(train.folds, train.starts, FOLDS + 1)
+    test_sizes = collect_sizes(test, owners, world)
+    check_inputs(config, common.shape, test_sizes)
+
+    mean, std = _input_scales(train.x, world, already_scaled=loaded.scaled)
+    encoding = Encoding(
+        source=config.source,
+        labels=common.labels,
+        shape=list(common.shape),
+        mean=mean.tolist(),
+        std=std.tolist(),
+        crop=config.crop,
+        reader=loaded.reader,
+        target=task.stored(),
+    )
+    sample = train.x[sample_rows(train.starts, int(label_counts.sum()))]
+    input_bytes = max(world.aggregator.collect(INPUT_BYTES, train.x[:1].nbytes))
+    return Federation(
+        names=loaded.names,
+        owners=owners,
+        movable=np.full(len(loaded.names), not fixed) & loaded.movable,
+        sizes=label_counts.sum(1),
+        test_sizes=test_sizes,
+        label_counts=label_counts,
+        fold_counts=world.aggregator.by_client(FOLD_COUNTS, folds, owners),
+        digests=_collect_digests(train, test, encoding, owners, world),
+        true_groups=loaded.true_groups,
+        encoding=encoding,
+        example_bytes=input_bytes + TARGET_AND_CLIENT_BYTES,
+        usual=find_usual_ranges(sample, encoding, world),
+        notes=loaded.notes + _warnings(loaded.names, test_sizes, train.x, world),
+        mine=mine,
+        train=train,
+        test=test,
+        split_keys=[client.split_keys for client in loaded.clients],
+        test_split_keys=[client.test_split_keys for client in loaded.clients],
+        tested=loaded.tested if config.evaluate == "test" else [],
+        read=None if fixed or world.size == 1 else builder.read,
+        read_seconds=loaded.read.seconds,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ExampleBuilder:
+    """Turns clients into the examples that a model trains on, alike on whichever rank."""
+
+    source: Reader
+    common: CommonFormat
+    task: Task
+    seed: int
+
+    def build(self, numbers: np.ndarray, clients: list[Client]) -> tuple[Examples, Examples]:
+        """Return the training and the test examples of the clients, which have these numbers."""
+        folds = [np.zeros(0, np.int8)]
+        for number, client in zip(numbers.tolist(), clients, strict=True):
+            rng = stream(self.seed, "folds", number)
+            folds.append(assign_folds(client.y_train, client.split_keys, rng))
+        train, test = self.common.join_clients(clients)
+        train = train._replace(y=self.task.encode(train.y), folds=np.concatenate(folds))
+        test = test._replace(y=self.task.encode(test.y))
+        return train, test
+
+    def read(self, numbers: np.ndarray) -> tuple[Examples, Examples]:
+        """Read these clients from the source, and return what `build` does."""
+        return self.build(numbers, self.source(numbers))
+
+
+def _count_by_slot(values: np.ndarray, starts: np.ndarray, width: int) -> np.ndarray:
+    """Return how often each number below `width` is among each slot's values: (slots, width)."""
+    counts = np.zeros((len(starts) - 1, width), np.int64)
+    for slot, row in enumerate(counts):
+        row[:] = np.bincount(values[starts[slot] : starts[slot + 1]], minlength=width)
+    return counts
+
+
+def _input_scales(
+    x: np.ndarray, world: World, *, already_scaled: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mean and the deviation of each feature or channel, over all ranks."""
+    width = x.shape[-1]
+    if already_scaled:
+        return np.zeros(width), np.ones(width)
+    return pooled_moments(x.reshape(-1, width), world).as_float32()
+
+
+def _collect_digests(
+    train: Examples, test: Examples, encoding: Encoding, owners: np.ndarray, world: World
+) -> list[str]:
+    """Return every client's digest, in hexadecimal."""
+    # A backbone's features come last. They are rounded otherwise on another machine, so they
+    # are left out here, and a resumed run compares their means.
+    feature_count = encoding.reader.get("backbone", {}).get("width", 0)
+    input_count = encoding.shape[0] - feature_count
+
+    own = np.zeros((len(train.sizes), DIGEST_BYTES), np.uint8)
+    for slot, row in enumerate(own):
+        row[:] = np.frombuffer(digest_client(train, test, slot, input_count=input_count), np.uint8)
+    return [row.tobytes().hex() for row in world.aggregator.by_client(DIGESTS, own, owners)]
+
+
+def _warnings(names: list[str], test_sizes: np.ndarray, x: np.ndarray, world: World) -> list[str]:
+    """Return notes on data that can be trained on, but is hardly what the user meant."""
+    notes = []
+    untested = [names[number] for number in np.flatnonzero(test_sizes == 0)]
+    if untested:
+        notes.append(f"Trained but not scored, for want of test examples: {listing(untested)}.")
+    if _all_inputs_are_alike(x, world):
+        notes.append(
+            "Every training example has the same inputs, so they say nothing: only how often each "
+            "target occurs can be learnt."
+        )
+    return notes
+
+
+def _all_inputs_are_alike(x: np.ndarray, world: World) -> bool:
+    """Return whether the examples on all ranks have one and the same inputs."""
+    own: set[bytes | None] = set()  # stays empty on a rank without examples
+    if len(x):
+        blocks = (x[start : start + COMPARED_ROWS] for start in range(0, len(x), COMPARED_ROWS))
+        varied = any((block != x[0]).any() for block in blocks)
+        own.add(None if varied else digest_arrays(x[:1]))
+    everyones = set().union(*world.aggregator.collect(SOLE_INPUT, own))
+    return len(everyones) == 1 and None not in everyones

@@ -1,0 +1,152 @@
+"""Reading NumPy files, and checking the inputs and targets in them."""
+
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from aclmpi.data.sources.folders import file_size
+from aclmpi.data.sources.reading import damaged_file_error, unreadable_file_error
+from aclmpi.errors import CellError, InputError, listing
+from aclmpi.memory import check_room
+from aclmpi.tasks.task import Task
+
+# NumPy's codes for booleans, integers and floats; and for bytes and strings.
+NUMBER_KINDS = "biuf"
+TEXT_KINDS = "SU"
+# An axis that is no longer than this may hold an image's channels.
+MAX_CHANNELS = 4
+# A target of this size or more counts as infinite.
+MAX_TARGET = 1e30
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Return the arrays of an .npz file by name. The one array of an .npy file is named x."""
+    try:
+        with path.open("rb") as file:
+            # The arrays are copied once, as they are converted.
+            check_room(2 * _unpacked_size(path), f"Reading {path}", "Use a part of its examples")
+            stored = np.load(file, allow_pickle=False)
+            return {"x": stored} if isinstance(stored, np.ndarray) else dict(stored)
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise unreadable_file_error(path, error) from None
+    except (MemoryError, OverflowError):
+        raise damaged_file_error(path, "its header claims more than it holds") from None
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        if "Object arrays" in str(error):
+            raise InputError(
+                f"{path} holds Python objects, which are not read. Save numbers, and text "
+                "labels as y.astype(str)."
+            ) from None
+        # NumPy takes any file that it does not know for a pickle.
+        reason = "it is no NumPy file" if "pickle" in str(error) else error
+        raise damaged_file_error(path, reason) from None
+
+
+def _unpacked_size(path: Path) -> int:
+    if not zipfile.is_zipfile(path):
+        return file_size(path)
+    with zipfile.ZipFile(path) as archive:
+        return sum(member.file_size for member in archive.infolist())
+
+
+def parse_inputs(x: np.ndarray, *, where: str) -> np.ndarray:
+    """Return checked vectors (n, features) or images (n, height, width, channels).
+
+    Bytes stay bytes, and all else becomes float32. `where` names the array in an error.
+    """
+    if x.dtype.kind not in NUMBER_KINDS or x.ndim not in (2, 3, 4):
+        raise InputError(
+            f"{where} is {x.dtype} of shape {x.shape}. Give numbers, as vectors (n, d), "
+            "grey images (n, h, w) or images with channels."
+        )
+    if x.size == 0:
+        raise InputError(f"{where} is empty. Add examples, or remove the file.")
+    if x.dtype != np.uint8:
+        with np.errstate(over="ignore"):  # what overflows is refused just below
+            x = x.astype(np.float32, copy=False)
+        is_finite = np.isfinite(x).reshape(len(x), -1).all(1)
+        if not is_finite.all():
+            raise InputError(
+                f"{where} has NaN or infinity in row {np.argmin(is_finite)}. Fill or remove it."
+            )
+
+    if x.ndim == 3:
+        return x[..., None]
+    if x.ndim == 4 and _has_channels_first(x.shape[1:]):
+        return x.transpose(0, 2, 3, 1)
+    return x
+
+
+def _has_channels_first(shape: tuple[int, ...]) -> bool:
+    """Guess whether an image of this shape is (channels, height, width)."""
+    first, middle, last = shape
+    if first == middle and middle != last:  # a square, followed by its channels
+        return False
+    return first <= MAX_CHANNELS or last > MAX_CHANNELS
+
+
+def parse_targets(y: np.ndarray, count: int, task: type[Task] | None, *, where: str) -> np.ndarray:
+    """Return the checked targets of `count` examples. Without a `task`, any single ones pass.
+
+    Labels come back as text or int64, and anything to be taken as a number as float64.
+    """
+    has_event = task is not None and task.has_event
+    must_be_numbers = task is not None and not task.has_classes
+    y = _with_target_shape(y, count, has_event=has_event, where=where)
+
+    if y.dtype.kind in TEXT_KINDS and not must_be_numbers:
+        return np.char.decode(y, errors="replace") if y.dtype.kind == "S" else y
+    if y.dtype.kind not in NUMBER_KINDS:
+        wanted = "numbers" if must_be_numbers else "numbers or text"
+        raise InputError(f"{where} is {y.dtype}. Give {wanted}.")
+
+    values = y.astype(np.float64)
+    _check_target_values(values, task, where)
+    has_fractions = (values != np.trunc(values)).any()
+    if must_be_numbers or has_fractions:
+        return values
+    return y.astype(np.int64)
+
+
+def _with_target_shape(y: np.ndarray, count: int, *, has_event: bool, where: str) -> np.ndarray:
+    """Return the targets as (count,), or as (count, 2) if they are times and events."""
+    if has_event and y.shape == (count, 2):
+        return y
+    if not has_event and y.shape in ((count,), (count, 1)):
+        return y.reshape(-1)
+    if has_event:
+        fix = "Give a row of time and event for each"
+    else:
+        fix = "Give one label for each, not one-hot rows; times and events need data.task"
+    raise InputError(f"{where} has the shape {y.shape}, for {count} examples. {fix}.")
+
+
+def _check_target_values(values: np.ndarray, task: type[Task] | None, where: str) -> None:
+    is_usable = (np.abs(values.reshape(len(values), -1)) < MAX_TARGET).all(1)
+    if not is_usable.all():
+        raise InputError(
+            f"{where} has missing values or infinity in row {is_usable.argmin()}. "
+            "Correct or remove it."
+        )
+    first_fault = task.first_fault(values) if task else None
+    if first_fault:
+        row, fault = first_fault
+        raise InputError(f"{where} has {fault.found} in row {row}. Correct or remove it.")
+
+
+def number_known_labels(y: np.ndarray, labels: list[Any], path: Path) -> np.ndarray:
+    """Return the place of each of a file's labels among `labels`, which must have them all."""
+    place_of_name = {str(label): place for place, label in enumerate(labels)}
+    names = [str(label) for label in y.tolist()]
+    unknown = sorted(set(names) - place_of_name.keys())
+    if unknown:
+        quote = f"label {listing(unknown)},"
+        raise CellError(
+            f"{path} has the {quote} and the classes are {listing(labels, 10)}. Remove those "
+            "examples, or train with that class too.",
+            quote,
+        )
+    return np.array([place_of_name[name] for name in names], np.int64)
