@@ -13,34 +13,45 @@ export PATH=$venv/bin:$PATH
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
 
+# Prints why the lock has no wheels for this Python, if it has none. Python 2 can run it too.
+obstacle='
+import platform, sys
+if not (3, 11) <= sys.version_info[:2] <= (3, 14):
+    print("this is Python %d.%d, and the install needs 3.11 to 3.14." % sys.version_info[:2])
+elif (sys.platform, platform.machine()) == ("darwin", "x86_64"):
+    print("PyTorch has no build for Intel Macs, so the install needs an arm64 Python.")
+'
+
 if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
   python=${PYTHON:-python3}
-  if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-    echo "run.sh: aclmpi needs Python 3.11 or newer. Name one in PYTHON." >&2
+  reason=$("$python" -c "$obstacle") || reason="$python does not run, and aclmpi needs a Python."
+  if [[ $reason ]]; then
+    echo "run.sh: $reason Name one in PYTHON." >&2
     exit 2
   fi
   "$python" -m venv "$venv"
 fi
 
-# Installs the project with these extras, unless that was done since setup.cfg last changed.
+# Installs the project and the extras named from requirements/lock.txt, unless that was done.
 install() {
-  local stamp=$venv/.installed-$1
-  if ! cmp -s "$root/setup.cfg" "$stamp"; then
-    echo "Installing into $venv ($1). The first time takes a few minutes." >&2
-    python -m pip install --quiet --editable "$root$2"
-    cp "$root/setup.cfg" "$stamp"
-  fi
+  "$venv/bin/python" "$root/scripts/install.py" "$@"
 }
 
-install aclmpi ""
-if ! { command -v mpirun && python -c 'import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI'; } >/dev/null 2>&1; then
-  install mpich "[mpich]"
+has_mpi() {
+  command -v mpirun && python -c 'import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI'
+}
+
+install
+if ! has_mpi >/dev/null 2>&1; then
+  # The user may have removed the wheel since it was installed.
+  [[ -e $venv/bin/mpirun ]] || rm -f "$venv/.installed-mpich"
+  install mpich
 fi
 
 case ${1:-} in
   setup) ;;
   test)
-    install tests "[test]"
+    install test
     cd "$root"
     exec python -m pytest "${@:2}"
     ;;
