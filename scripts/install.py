@@ -6,6 +6,7 @@ lock and setup.cfg last changed. It removes no package.
 
 import argparse
 import hashlib
+import shutil
 import signal
 import sys
 import sysconfig
@@ -60,7 +61,10 @@ def install_from_lock(uv: Uv, extras: list[str]) -> None:
         if name not in locked:
             continue
         arguments += locked[name]
-        if folder not in whole:
+        if not (SITE_PACKAGES / folder / "RECORD").exists():
+            # Half removed or half written. uv would leave this folder beside the new one.
+            shutil.rmtree(SITE_PACKAGES / folder)
+        elif folder not in whole:
             # uv takes a package for installed once its metadata is, whatever else is missing.
             arguments += ["--reinstall-package", name]
 
