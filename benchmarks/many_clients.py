@@ -14,7 +14,7 @@ import numpy as np
 from harness import measured, table
 
 from aclmpi import optimal_weights
-from aclmpi.planning.grouping.aclmm import by_rows, by_sdp
+from aclmpi.planning.grouping.aclmm import group_by_sdp, group_without_sdp
 from aclmpi.planning.statistics.divergences import label_js
 
 
@@ -30,9 +30,9 @@ def against_the_sdp(clients: int, capacity: float, count: int | None) -> list[ob
     for seed in range(3):
         weights, sizes = instance(clients, capacity, seed)
         began = time.perf_counter()
-        sdp = by_sdp(weights, sizes, count, "scs", np.random.default_rng(0))
+        sdp = group_by_sdp(weights, sizes, count=count, solver="scs", rng=np.random.default_rng(0))
         between = time.perf_counter()
-        large = by_rows(weights, sizes, count, np.random.default_rng(0))
+        large = group_without_sdp(weights, sizes, count=count, rng=np.random.default_rng(0))
         seconds.append((between - began, time.perf_counter() - between))
         ratios.append(large.details["modularity"] / sdp.details["modularity"])
     times = (f"{value:.2f}" for value in np.mean(seconds, 0))

@@ -19,7 +19,7 @@ from aclmpi.data.table.client_rows import ClientRows
 from aclmpi.data.table.column_kinds import ColumnKind, estimate_distinct_values, infer_kind
 from aclmpi.data.table.examples import read_examples
 from aclmpi.data.table.headers import find_feature_columns
-from aclmpi.data.table.outcomes import Outcome
+from aclmpi.data.table.outcomes import TableOutcome
 from aclmpi.data.table.outlines import CellPosition
 from aclmpi.data.table.profiling import fit_categories, fit_number
 from aclmpi.data.table.splitting import RowSplitter
@@ -45,7 +45,7 @@ def rows_with(values, name="x", **data):
 
 
 def split(held, reserved=()):
-    outcome = Outcome(task=find_task("classification"), class_keys=["p", "q"])
+    outcome = TableOutcome(task=find_task("classification"), class_keys=["p", "q"])
     splitter = RowSplitter(
         config=held.table.config,
         seed=0,

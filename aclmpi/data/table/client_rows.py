@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from aclmpi.data.table.columns import Table
+from aclmpi.data.table.columns import ParsedTable
 from aclmpi.data.table.sheets import Sheet
 
 
@@ -13,7 +13,7 @@ from aclmpi.data.table.sheets import Sheet
 class ClientRows:
     """All the rows that some clients have in one table. A rank has one of these for each file."""
 
-    table: Table
+    table: ParsedTable
     rows: np.ndarray  # their places in the table
     clients: np.ndarray  # the number of each row's client
 

@@ -29,7 +29,7 @@ MAX_FRACTION_MAGNITUDE = 1.5
 CLEARLY_PERCENTAGES = 10
 
 
-class Table:
+class ParsedTable:
     """A sheet whose columns are parsed when they are first needed. Columns go by `column_key`.
 
     For a finished run's further rows, `training_mark` is the decimal mark of its training data.

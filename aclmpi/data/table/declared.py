@@ -8,7 +8,7 @@ from aclmpi.data.schema import Schema
 from aclmpi.data.table.categories import MISSING_KEY
 from aclmpi.data.table.features import Feature
 from aclmpi.data.table.inference import is_listed_as_categorical
-from aclmpi.data.table.outcomes import Outcome
+from aclmpi.data.table.outcomes import TableOutcome
 from aclmpi.tasks.registry import configured_task, inferred_task
 from aclmpi.tasks.task import Task
 
@@ -20,7 +20,7 @@ INPUT_RANGE = (-1, 1)
 class Declaration:
     """What the schema says of a table."""
 
-    outcome: Outcome
+    outcome: TableOutcome
     features: list[Feature]
 
 
@@ -84,12 +84,12 @@ def _declared_feature(schema: Schema, config: DataConfig, *, key: str, name: str
     return Feature(key=key, name=name, categories=sorted(keys | {MISSING_KEY}))
 
 
-def _declared_outcome(schema: Schema, config: DataConfig) -> Outcome:
+def _declared_outcome(schema: Schema, config: DataConfig) -> TableOutcome:
     label = config.label or ""
     task = _declared_task(schema, config)
     if task.has_classes:
         keys, labels = schema.classes(label, match_case=config.match_case)
-        return Outcome(
+        return TableOutcome(
             task=task,
             class_keys=keys,
             class_labels=labels,
@@ -98,4 +98,4 @@ def _declared_outcome(schema: Schema, config: DataConfig) -> Outcome:
             ),
         )
     low, high = schema.needed_range(label)
-    return Outcome(task=task, magnitude=max(abs(low), abs(high)), declared_range=(low, high))
+    return TableOutcome(task=task, magnitude=max(abs(low), abs(high)), declared_range=(low, high))

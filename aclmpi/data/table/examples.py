@@ -11,7 +11,7 @@ from aclmpi.data.table.categories import (
     CategoryColumn,
     read_categories,
 )
-from aclmpi.data.table.columns import Table
+from aclmpi.data.table.columns import ParsedTable
 from aclmpi.data.table.files import read_sheet
 from aclmpi.data.table.inference import look_like_measurements
 from aclmpi.data.table.sheets import Sheet
@@ -20,7 +20,7 @@ from aclmpi.tasks.registry import configured_task
 from aclmpi.tasks.task import Task
 
 
-def read_examples(path: Path, config: DataConfig) -> Table:
+def read_examples(path: Path, config: DataConfig) -> ParsedTable:
     """Return the examples in a file to train on, without the columns of `data.ignore`."""
     expected = list(config.roles)
     if config.text:
@@ -33,7 +33,7 @@ def read_examples(path: Path, config: DataConfig) -> Table:
     sheet = drop_unlabelled_rows(sheet, config, configured_task(config))
     if config.text:
         sheet.require_column(config.text, "data.text")
-    return Table(sheet, config)
+    return ParsedTable(sheet, config)
 
 
 def ends_in_totals(sheet: Sheet, config: DataConfig) -> bool:
@@ -55,7 +55,7 @@ def drop_unlabelled_rows(sheet: Sheet, config: DataConfig, task: type[Task] | No
 
     With no `task`, the sheet's own labels decide whether they are numbers.
     """
-    table = Table(sheet, config)
+    table = ParsedTable(sheet, config)
     key = sheet.require_column(config.label or "", "data.label")
     unlabelled = _find_missing_labels(table, key, task)
     _check_some_labelled(sheet, key, unlabelled)
@@ -70,7 +70,7 @@ def drop_unlabelled_rows(sheet: Sheet, config: DataConfig, task: type[Task] | No
     return sheet.select_rows(~unlabelled)
 
 
-def _find_missing_labels(table: Table, key: str, task: type[Task] | None) -> np.ndarray:
+def _find_missing_labels(table: ParsedTable, key: str, task: type[Task] | None) -> np.ndarray:
     """Return whether each row's label is missing. "None" or "-" may be a class, but no number."""
     labels = table.categories(key)
     if task is None:

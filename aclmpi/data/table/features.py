@@ -6,7 +6,7 @@ import numpy as np
 
 from aclmpi.data.clients import TextEncoder
 from aclmpi.data.table.categories import MISSING_KEY, UNLISTED
-from aclmpi.data.table.columns import Table
+from aclmpi.data.table.columns import ParsedTable
 
 # A standardised number is clipped to this many deviations.
 FARTHEST = 1e6
@@ -53,7 +53,7 @@ class EncodedRows:
 
 
 def encode_rows(
-    table: Table, rows: np.ndarray, *, features: list[Feature], text: TextEncoder | None
+    table: ParsedTable, rows: np.ndarray, *, features: list[Feature], text: TextEncoder | None
 ) -> EncodedRows:
     """Return the inputs of some rows: those of each feature in turn, and then the text's."""
     inputs = np.zeros((len(rows), sum(feature.width for feature in features)), np.float32)
@@ -73,7 +73,9 @@ def encode_rows(
     return EncodedRows(inputs=inputs, unseen=unseen)
 
 
-def _write_number(table: Table, rows: np.ndarray, feature: Feature, *, out: np.ndarray) -> None:
+def _write_number(
+    table: ParsedTable, rows: np.ndarray, feature: Feature, *, out: np.ndarray
+) -> None:
     """Write the standardised values into `out`, and beside them the flags if there are any."""
     values = _read_values(table, feature)[rows]
     standardised = np.nan_to_num((values - feature.mean) / feature.std)
@@ -82,7 +84,7 @@ def _write_number(table: Table, rows: np.ndarray, feature: Feature, *, out: np.n
         out[:, 1] = np.isnan(values)
 
 
-def _read_values(table: Table, feature: Feature) -> np.ndarray:
+def _read_values(table: ParsedTable, feature: Feature) -> np.ndarray:
     """Return a numeric feature's whole column, in the units of the training data."""
     # A column that had 0 and 1 in training may come back with no and yes.
     if feature.looks_binary() and table.scan(feature.key).is_word.any():
@@ -95,7 +97,7 @@ def _read_values(table: Table, feature: Feature) -> np.ndarray:
 
 
 def _write_one_hot(
-    table: Table, rows: np.ndarray, feature: Feature, *, out: np.ndarray
+    table: ParsedTable, rows: np.ndarray, feature: Feature, *, out: np.ndarray
 ) -> set[str]:
     """Set each row's category to 1 in `out`, and return the values that the feature lacks."""
     column = table.categories(feature.key)

@@ -16,7 +16,7 @@ from aclmpi.data.names import column_key, natural_order
 from aclmpi.data.table.categories import Spelling
 from aclmpi.data.table.client_rows import ClientRows
 from aclmpi.data.table.numbers import scan_numbers
-from aclmpi.data.table.outcomes import Outcome
+from aclmpi.data.table.outcomes import TableOutcome
 from aclmpi.data.table.profiling import mean_percentage
 from aclmpi.data.table.spellings import merge_yes_and_no, rank_spellings, spelling_notes
 from aclmpi.distributed.aggregator import Content, Label
@@ -41,11 +41,11 @@ NUMBER_WITH_LEADING_ZERO = re.compile(r"0\d+")
 
 def infer_outcome(
     own_rows: Sequence[ClientRows], config: DataConfig, world: World
-) -> tuple[Outcome, list[str]]:
+) -> tuple[TableOutcome, list[str]]:
     """Return what the label column holds, and notes for the user. Every rank must call it."""
     task = configured_task(config)
     if task and task.has_event:
-        return Outcome(task=task), []
+        return TableOutcome(task=task), []
     if task and not task.has_classes:
         return _numeric_outcome(task, own_rows, config, world), []
 
@@ -117,7 +117,7 @@ def _check_not_codes(own_keys: set[str], label: str, world: World) -> None:
         )
 
 
-def _class_outcome(task: type[Task], spellings: dict[str, list[str]]) -> Outcome:
+def _class_outcome(task: type[Task], spellings: dict[str, list[str]]) -> TableOutcome:
     """Return the outcome with these classes. Whole numbers stay numbers, and sort as such."""
     labels: list[Any]
     if _are_whole_numbers(spellings):
@@ -126,14 +126,14 @@ def _class_outcome(task: type[Task], spellings: dict[str, list[str]]) -> Outcome
     else:
         keys = sorted(spellings, key=natural_order)
         labels = [spellings[key][0] for key in keys]
-    return Outcome(task=task, class_keys=keys, class_labels=labels)
+    return TableOutcome(task=task, class_keys=keys, class_labels=labels)
 
 
 def _numeric_outcome(
     task: type[Task], own_rows: Sequence[ClientRows], config: DataConfig, world: World
-) -> Outcome:
+) -> TableOutcome:
     """Return the outcome of a label that holds numbers. Every rank must call it."""
-    outcome = Outcome(task=task)
+    outcome = TableOutcome(task=task)
     with world.agreement():
         for held in own_rows:
             outcome.read_targets(held.table)  # for a bad cell, this has the error that helps most

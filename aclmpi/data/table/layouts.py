@@ -16,7 +16,7 @@ from aclmpi.data.names import natural_order
 from aclmpi.data.sources.folders import ClientEntry, file_size, place_clients, visible_entries
 from aclmpi.data.table.categories import CategoryColumn
 from aclmpi.data.table.client_rows import ClientRows
-from aclmpi.data.table.columns import Table
+from aclmpi.data.table.columns import ParsedTable
 from aclmpi.data.table.examples import read_client_column, read_examples
 from aclmpi.data.table.files import table_stem
 from aclmpi.data.table.parquet import find_parts
@@ -52,7 +52,7 @@ class TableLayout:
 class OneFile:
     """The rows of all clients, which every rank has already read."""
 
-    table: Table
+    table: ParsedTable
     client_of_row: np.ndarray
 
     def read(self, clients: np.ndarray) -> list[ClientRows]:

@@ -13,7 +13,7 @@ import numpy as np
 from aclmpi.data.table.client_rows import SplitRows
 from aclmpi.data.table.column_kinds import IDENTIFIER_NAME, MIN_ROWS_TO_JUDGE, hash_into_buckets
 from aclmpi.data.table.features import Feature
-from aclmpi.data.table.outcomes import Outcome
+from aclmpi.data.table.outcomes import TableOutcome
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
 
@@ -45,7 +45,7 @@ def leak_notes(
     own_rows: Sequence[SplitRows],
     world: World,
     *,
-    outcome: Outcome,
+    outcome: TableOutcome,
     columns: dict[str, str],
     features: list[Feature],
     has_subjects: bool,
@@ -144,7 +144,7 @@ class _Tabulator:
 
     @classmethod
     def for_outcome(
-        cls, own_rows: Sequence[SplitRows], outcome: Outcome, world: World
+        cls, own_rows: Sequence[SplitRows], outcome: TableOutcome, world: World
     ) -> "_Tabulator":
         targets = [held.targets for held in own_rows]
         by_table, class_count = outcome.task.coarse_classes(targets, len(outcome.class_keys), world)

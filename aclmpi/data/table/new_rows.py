@@ -8,11 +8,11 @@ from aclmpi.config import DataConfig
 from aclmpi.data.clients import SourceOverrides
 from aclmpi.data.features.encoding import Encoding, NewData
 from aclmpi.data.names import column_key
-from aclmpi.data.table.columns import Table
+from aclmpi.data.table.columns import ParsedTable
 from aclmpi.data.table.examples import drop_unlabelled_rows, ends_in_totals, read_client_column
 from aclmpi.data.table.features import Feature, encode_rows
 from aclmpi.data.table.files import read_sheet
-from aclmpi.data.table.outcomes import Outcome
+from aclmpi.data.table.outcomes import TableOutcome
 from aclmpi.data.table.sheets import Sheet
 from aclmpi.errors import InputError, listing
 
@@ -36,7 +36,7 @@ def read_new(
     if labelled:
         sheet = drop_unlabelled_rows(sheet, config, type(encoding.task))
 
-    table = Table(sheet, config, training_mark=encoding.reader.get("decimal"))
+    table = ParsedTable(sheet, config, training_mark=encoding.reader.get("decimal"))
     targets = _stored_outcome(encoding).read_targets(table) if labelled else None
     encoded = encode_rows(
         table, np.arange(sheet.row_count), features=features, text=given.text or encoding.text
@@ -81,10 +81,10 @@ def _ends_in_unusable_totals(sheet: Sheet, config: DataConfig, features: list[Fe
     return sheet.totals_column in strict_columns
 
 
-def _stored_outcome(encoding: Encoding) -> Outcome:
+def _stored_outcome(encoding: Encoding) -> TableOutcome:
     """Return the outcome that the run was trained on."""
     known_labels = listing(encoding.labels, MAX_LABELS_SHOWN)
-    return Outcome(
+    return TableOutcome(
         task=type(encoding.task),
         class_keys=encoding.reader["label_keys"],
         class_labels=encoding.labels,

@@ -8,7 +8,7 @@ import numpy as np
 from aclmpi.data.names import column_key
 from aclmpi.data.schema import Range
 from aclmpi.data.table.categories import UNLISTED
-from aclmpi.data.table.columns import Table
+from aclmpi.data.table.columns import ParsedTable
 from aclmpi.tasks.task import Task
 
 NO_EVENT_WORDS = ("0", "no", "n", "false", "f", "censored", "alive", "living")
@@ -16,7 +16,7 @@ EVENT_WORDS = ("1", "yes", "y", "true", "t", "event", "dead", "died", "deceased"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class TableOutcome:
     """What is to be predicted, with all that is needed to read it from any table."""
 
     task: type[Task]
@@ -25,12 +25,12 @@ class Outcome:
     # Where the classes were not found in these very rows, a row may have another. This is what
     # the error then says, after quoting the cell.
     unknown_class_advice: str | None = None
-    # These two tell 10% from 0.1; see `Table.numbers_in_training_units`.
+    # These two tell 10% from 0.1; see `ParsedTable.numbers_in_training_units`.
     percent: float | None = None
     magnitude: float = np.inf
     declared_range: Range | None = None  # of a number or a time, from `privacy.schema`
 
-    def read_targets(self, table: Table) -> np.ndarray:
+    def read_targets(self, table: ParsedTable) -> np.ndarray:
         """Return each row's class number, its value, or its time and event as a row of two.
 
         Raises a CellError at the first cell that cannot be such a target.
@@ -48,14 +48,14 @@ class Outcome:
             raise table.sheet.cell_error(key, row, f". {fault.rule}")
         return targets
 
-    def _read_classes(self, table: Table, key: str) -> np.ndarray:
+    def _read_classes(self, table: ParsedTable, key: str) -> np.ndarray:
         classes = table.categories(key).places_among(self.class_keys)
         unknown = classes == UNLISTED
         if self.unknown_class_advice and unknown.any():
             raise table.sheet.cell_error(key, unknown.argmax(), self.unknown_class_advice)
         return classes
 
-    def _read_numbers(self, table: Table, key: str) -> np.ndarray:
+    def _read_numbers(self, table: ParsedTable, key: str) -> np.ndarray:
         is_number = table.scan(key).is_number
         if not is_number.all():
             raise table.sheet.cell_error(
@@ -67,7 +67,7 @@ class Outcome:
         return table.numbers_in_training_units(key, percent=self.percent, magnitude=self.magnitude)
 
 
-def _read_events(table: Table) -> np.ndarray:
+def _read_events(table: ParsedTable) -> np.ndarray:
     """Return whether each row's event happened, from the column that `data.event` names."""
     key = table.sheet.require_column(table.config.event or "", "data.event")
     places = table.keywords(key).places_among([*NO_EVENT_WORDS, *EVENT_WORDS])

@@ -18,7 +18,7 @@ from aclmpi.data.table.headers import collect_headers, find_feature_columns
 from aclmpi.data.table.inference import infer_outcome
 from aclmpi.data.table.layouts import find_layout
 from aclmpi.data.table.leaks import leak_notes
-from aclmpi.data.table.outcomes import Outcome
+from aclmpi.data.table.outcomes import TableOutcome
 from aclmpi.data.table.profiling import choose_features
 from aclmpi.data.table.splitting import RowSplitter
 from aclmpi.data.table.subjects import check_subjects_on_one_side, reserve_for_training
@@ -227,7 +227,11 @@ def _collect_union(label: Label, own: set[str], world: World) -> list[str]:
 
 
 def _reading_rules(
-    outcome: Outcome, features: list[Feature], *, text: TextEncoder | None, decimal_mark: str | None
+    outcome: TableOutcome,
+    features: list[Feature],
+    *,
+    text: TextEncoder | None,
+    decimal_mark: str | None,
 ) -> dict[str, Any]:
     """Return what a run stores as `encoding.reader`, from which new_rows.py reads a table alike."""
     rules: dict[str, Any] = {

@@ -13,7 +13,7 @@ from aclmpi.data.names import value_key
 from aclmpi.data.partitioning.holdout import choose_test_examples
 from aclmpi.data.table.categories import UNLISTED
 from aclmpi.data.table.client_rows import ClientRows, SplitRows
-from aclmpi.data.table.outcomes import Outcome
+from aclmpi.data.table.outcomes import TableOutcome
 from aclmpi.data.table.subjects import draw_split_keys
 from aclmpi.errors import InputError
 
@@ -27,7 +27,7 @@ class RowSplitter:
 
     config: DataConfig
     seed: int
-    outcome: Outcome
+    outcome: TableOutcome
     client_names: list[str]
     reserved_subjects: list[float]  # the split keys of the subjects that must train
     private: bool  # if so, the draw does not look at the targets

@@ -146,6 +146,3 @@ def peel(linked: np.ndarray, count: int) -> np.ndarray:
         groups[taken] = group
         remaining &= ~taken
     return renumber_groups(groups)
-
-
-by_clustering = group_by_clustering

@@ -20,7 +20,12 @@ SIMILARITY_ROWS_AT_ONCE = 128
 
 
 def group_by_sdp(
-    weights: np.ndarray, sizes: np.ndarray, count: int | None, solver: str, rng: np.random.Generator
+    weights: np.ndarray,
+    sizes: np.ndarray,
+    *,
+    count: int | None,
+    solver: str,
+    rng: np.random.Generator,
 ) -> Grouping:
     """Return the groups from the paper's SDP (Equation 7), rounded and refined by local search.
 
@@ -57,7 +62,7 @@ def group_by_sdp(
 
 
 def group_without_sdp(
-    weights: np.ndarray, sizes: np.ndarray, count: int | None, rng: np.random.Generator
+    weights: np.ndarray, sizes: np.ndarray, *, count: int | None, rng: np.random.Generator
 ) -> Grouping:
     """Return the groups from local search alone: the "large planner", which never forms U."""
     groups = group_rows(weights, count=count, rng=rng)
@@ -115,7 +120,3 @@ def _find_components(rows: np.ndarray, threshold: float) -> np.ndarray:
         graph = coo_array((np.ones(len(neighbours)), ends), shape=(node_count, node_count))
         _, joined = connected_components(graph, directed=False)
         components = joined[components]
-
-
-by_sdp = group_by_sdp
-by_rows = group_without_sdp

@@ -44,7 +44,7 @@ def row_modularity(weights: np.ndarray, groups: np.ndarray) -> float:
     return float(share_inside_groups - share_by_chance)
 
 
-def group_rows(weights: np.ndarray, count: int | None, rng: np.random.Generator) -> np.ndarray:
+def group_rows(weights: np.ndarray, *, count: int | None, rng: np.random.Generator) -> np.ndarray:
     """Return each client's group: one of `count`, or of as many as modularity wants if None."""
     tries = int(np.clip(CLIENTS_OVER_ALL_TRIES // len(weights), 1, MAX_TRIES))
     candidates = [_search_once(weights, count, rng) for _ in range(tries)]

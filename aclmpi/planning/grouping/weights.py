@@ -152,7 +152,3 @@ def theory_capacity(dimension: int, examples: int) -> float:
     d is the model's VC `dimension`, and M the number of `examples` of all clients.
     """
     return math.sqrt(8 * (dimension * math.log(2 * examples) + math.log(8 / FAILURE_PROBABILITY)))
-
-
-closed_form = closed_form_weights
-conic = cone_program_weights
