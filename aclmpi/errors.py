@@ -39,6 +39,21 @@ class CellError(InputError):
         return error
 
 
+class LocalError(InputError):
+    """An error in guarded data. Its message stays on the rank that met it."""
+
+    def __init__(self, message: str, *, rank: int = 0) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+    def withheld(self) -> RunError:
+        error = InputError(
+            f"Rank {self.rank} cannot use a client's data. The cause is shown only there."
+        )
+        error.told_here = False
+        return error
+
+
 @contextmanager
 def needs_extra(extra: str, what: str) -> Iterator[None]:
     """Turn an import that fails in the block into advice to install this extra."""

@@ -66,6 +66,7 @@ class DataConfig(Section):
 
     source: Annotated[str, Keyword, one_of(SOURCES)]
     path: Path | None = None
+    expect: Annotated[list[str], Several] = []
     evaluate: Annotated[Literal["test", "validation"], Keyword] = "test"
     crop: Count | None = None
 

@@ -59,6 +59,9 @@ def with_defaults(
             if not _tunes_optimiser(config.train):
                 train |= _training_on_features(shape[0], examples, task)
 
+    if config.disclosure:
+        train["placement"] = "fixed"
+
     plan = _fill_open_keys(config.plan, {"divergence": task.divergence})
     sections = {
         "model": model,

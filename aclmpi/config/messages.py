@@ -1,10 +1,12 @@
 """From pydantic's list of all that is wrong with a config to one sentence on the cause."""
 
 import reprlib
+from types import UnionType
+from typing import get_args
 
 from pydantic import BaseModel, ValidationError
 
-from aclmpi.config.schema import Config, ModelShare, PrivacyConfig
+from aclmpi.config.schema import Config, ModelShare
 from aclmpi.errors import suggest
 
 MAX_QUOTED = 80
@@ -36,9 +38,10 @@ def valid_keys(section: type[BaseModel], prefix: str = "") -> list[str]:
     keys = []
     for name, field in section.model_fields.items():
         keys.append(prefix + (field.alias or name))
-        kind = PrivacyConfig if name == "privacy" else field.annotation
-        if isinstance(kind, type) and issubclass(kind, BaseModel):
-            keys += valid_keys(kind, f"{prefix}{name}.")
+        is_optional = isinstance(field.annotation, UnionType)
+        for kind in get_args(field.annotation) if is_optional else [field.annotation]:
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                keys += valid_keys(kind, f"{prefix}{name}.")
     return keys
 
 

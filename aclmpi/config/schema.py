@@ -112,12 +112,20 @@ class PrivacyConfig(Section):
     epsilon: Annotated[Real, Field(gt=0, le=1000)]
     delta: Annotated[Real, Field(ge=1e-12, lt=1)] = 1e-5
     unit: Annotated[Literal["example", "client"], Keyword] = "example"
+    # Whom a client trusts: the rank that hosts it, or all ranks. By default it suits the source.
+    trust: Annotated[Literal["host", "ranks"] | None, Keyword] = None
     # Users write `schema`, which is the name of a method of BaseModel.
     known: Annotated[
         Literal["from-data"] | dict[str, Annotated[list[str], Several]],
         expecting("from-data, or a list for each column, such as {age: [18, 100], sex: [f, m]}"),
         Field(alias="schema"),
     ] = {}
+
+
+class DisclosureConfig(Section):
+    """The rule that no single row and no small count leaves a client."""
+
+    min_count: Annotated[Count, Field(ge=2, le=1000)]
 
 
 class Config(Section):
@@ -136,6 +144,7 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     fed: FedConfig = FedConfig()
     privacy: PrivacyConfig | None = None
+    disclosure: DisclosureConfig | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -165,7 +174,17 @@ class Config(Section):
             )
         if backbone and data.source == "table" and not data.text:
             raise ValueError("model.backbone needs images or text; name a column in data.text")
+        if self.privacy and self.disclosure:
+            raise ValueError(
+                "'disclosure' does not go with 'privacy', whose counts are noisy and may be "
+                "small; keep one"
+            )
         return self
+
+    @property
+    def guards_rows(self) -> bool:
+        """Whether nothing of a single row may leave its client."""
+        return bool(self.privacy or self.disclosure)
 
     @property
     def anonymous(self) -> bool:

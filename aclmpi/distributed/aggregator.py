@@ -31,6 +31,7 @@ class Content(Enum):
     STATISTIC = "statistic"  # a sum, a mean, an extreme or a checksum over many rows
     MODEL = "model"  # gradients, updates and trained weights
     PER_ROW = "per row"  # a value for each row or subject, such as an outcome or a line number
+    BEFORE_NOISE = "before noise"  # a clipped sum, to which trusted ranks add the noise once
     NOISY = "noisy"  # a value that the privacy vault has clipped, recorded and noised
 
 
@@ -57,6 +58,8 @@ class Aggregator:
 
     def __init__(self, world: "World") -> None:
         self._world = world
+        # The fewest rows of a client that a count, a category or a summary may stand for.
+        self.min_count = 1
 
     def for_world(self, world: "World") -> "Aggregator":
         """Return an aggregator with the same rules for another world, such as a team's."""

@@ -1,43 +1,46 @@
-"""The ranks, as the code that reads private data sees them: it can send nothing by accident."""
+"""The ranks, as the code that reads guarded data sees them: it can send nothing by accident."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from aclmpi.distributed.aggregator import Content, Leak, RestrictedAggregator
 from aclmpi.distributed.world import World
-from aclmpi.errors import CellError, InputError
+from aclmpi.errors import LocalError, RunError
 
-PUBLIC_BY_ASSUMPTION = (Content.PUBLIC, Content.SIZES, Content.SCHEMA)
+PUBLIC_BY_ASSUMPTION = (Content.PUBLIC, Content.SIZES, Content.SCHEMA)  # TRANSITION
 
 
 class SealedWorld(World):
-    """Every collective fails. What is public by assumption goes through `public`, by name."""
+    """A world whose only exit is its aggregator. It has no communicator, so its verbs fail."""
 
-    sealed = True
+    sealed = True  # TRANSITION
 
-    def __init__(self, world: World) -> None:
-        self._open = world
-        self.rank, self.size, self.is_root = world.rank, world.size, world.is_root
-        self.aggregator = RestrictedAggregator(world, PUBLIC_BY_ASSUMPTION)
+    def __init__(self, world: World, private: bool = True) -> None:
+        self._open_world = world
+        self.rank = world.rank
+        self.size = world.size
+        self.is_root = world.is_root
+        self.aggregator = world.aggregator
+        if private:  # TRANSITION
+            self.aggregator = RestrictedAggregator(world, PUBLIC_BY_ASSUMPTION)
 
     @property
-    def public(self) -> World:
-        return self._open
+    def public(self) -> World:  # TRANSITION
+        return self._open_world
 
     @contextmanager
     def agreement(self) -> Iterator[None]:
-        with self._open.agreement():
+        """As a world's, but only the rank that meets an error learns what it says."""
+        with self._open_world.agreement():
             try:
                 yield
-            except CellError as error:
-                raise InputError(str(error.withheld())) from None
+            except RunError as error:
+                raise LocalError(str(error.withheld()), rank=self.rank) from None
 
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise Leak("While guarded data is read, values may leave only through world.aggregator.")
 
-def _refuse(*_: Any, **__: Any) -> None:
-    raise Leak("Under privacy, loading may send only what is public: use world.public for that.")
-
-
-for _name, _verb in vars(World).items():
-    if callable(_verb) and _name not in vars(SealedWorld):
-        setattr(SealedWorld, _name, _refuse)
+    # On a single rank these would need no communicator, and a mistake would go unseen.
+    broadcast = allgather = gather = exchange = sum = max = start_max = _refuse
+    gather_rows = allgather_rows = on_root = on_this_host = split = first = _refuse
