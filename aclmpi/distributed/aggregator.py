@@ -31,7 +31,7 @@ class Content(Enum):
     STATISTIC = "statistic"  # a sum, a mean, an extreme or a checksum over many rows
     MODEL = "model"  # gradients, updates and trained weights
     PER_ROW = "per row"  # a value for each row or subject, such as an outcome or a line number
-    BEFORE_NOISE = "before noise"  # a clipped sum, to which trusted ranks add the noise once
+    PARTLY_NOISY = "partly noisy"  # a clipped sum with this rank's part of the noise
     NOISY = "noisy"  # a value that the privacy vault has clipped, recorded and noised
 
 

@@ -4,6 +4,7 @@ The last digits of a sum depend on the order of its terms, and so on the rank co
 to read the result therefore round it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,7 +21,10 @@ CONSTANT_IN_FLOAT64 = 1e-12
 KEPT_DIGITS = 6
 
 VALUE_COUNT = Label("the number of values behind a column's scale", Content.SIZES)
-COLUMN_SUMS = Label("sums and sums of squares of each column", Content.SCHEMA)
+COLUMN_SUMS = Label(
+    "sums and sums of squares of each column", Content.STATISTIC, despite_privacy=True
+)
+ROUNDED_MOMENTS = Label("each column's rounded mean and deviation at each client", Content.SCHEMA)
 
 
 class Scale(NamedTuple):
@@ -77,3 +81,32 @@ def pooled_moments(values: np.ndarray, world: World) -> Moments:
         squares += np.square(block - mean).sum(0)
     std = np.sqrt(world.aggregator.sum(COLUMN_SUMS, squares) / max(count, 1))
     return Moments(count, mean, std)
+
+
+def moments_without_sizes(clients: Sequence[np.ndarray], width: int, world: World) -> Moments:
+    """Return moments in which every client counts the same. Every rank must call it.
+
+    `clients` has the values of each of this rank's, of shape (rows, `width`). Each one's moments
+    are rounded before they are used, since their last digits would tell its number of rows.
+    The result's `count` is that of the clients.
+    """
+    rounded = [_rounded_moments(values) for values in clients if len(values)]
+    means = np.array([mean for mean, _ in rounded]).reshape(-1, width)
+    stds = np.array([std for _, std in rounded]).reshape(-1, width)
+    count = int(world.aggregator.sum(ROUNDED_MOMENTS, np.array([len(rounded)]))[0])
+    mean = world.aggregator.sum(ROUNDED_MOMENTS, means.sum(0)) / max(count, 1)
+    squares = (np.square(stds) + np.square(means - mean)).sum(0)
+    std = np.sqrt(world.aggregator.sum(ROUNDED_MOMENTS, squares) / max(count, 1))
+    return Moments(count, mean, std)
+
+
+def _rounded_moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each column's mean and deviation, to the second digit of that deviation.
+
+    A constant column keeps two digits of its value.
+    """
+    mean = values.mean(0, dtype=np.float64)
+    std = values.std(0, dtype=np.float64)
+    size = np.where(std > CONSTANT_IN_FLOAT32 * np.abs(mean), std, np.abs(mean))
+    step = 10 ** (np.floor(np.log10(np.where(size > 0, size, 1))) - 1)
+    return np.round(mean / step) * step, np.round(std / step) * step

@@ -139,5 +139,5 @@ class Sealing:
         if count := len(measured):
             found = pooled_moments(x[..., :count].reshape(-1, count), self.world).as_float32()
             mean[:count], std[:count] = found[0], np.where(measured, found[1], 1)
-        target = task.from_public_targets(y, encoding.labels, self.world).stored()
+        target = task.from_public_targets([y], encoding.labels, self.world).stored()
         return replace(encoding, mean=mean.tolist(), std=std.tolist(), target=target)

@@ -93,7 +93,7 @@ class Classification(Task):
         return cls(classes)
 
     @classmethod
-    def from_public_targets(cls, targets: np.ndarray, classes: list[Any], world: World) -> Self:
+    def from_public_targets(cls, parts: list[np.ndarray], classes: list[Any], world: World) -> Self:
         return cls(classes)
 
     def encode(self, targets: np.ndarray) -> np.ndarray:

@@ -127,8 +127,8 @@ class NumericTask(Task):
         return cls._assuming_normal((low + high) / 2, (high - low) / DEVIATIONS_IN_RANGE)
 
     @classmethod
-    def from_public_targets(cls, targets: np.ndarray, classes: list[Any], world: World) -> Self:
-        mean, std = pooled_moments(targets[:, None], world).as_float32()
+    def from_public_targets(cls, parts: list[np.ndarray], classes: list[Any], world: World) -> Self:
+        mean, std = pooled_moments(parts[0][:, None], world).as_float32()  # TRANSITION
         return cls._assuming_normal(float(mean[0]), float(std[0]))
 
     def with_scale(self, mean: float, std: float) -> Self:

@@ -121,8 +121,8 @@ class Survival(Task):
         return cls(periods.fixed_periods(longest))
 
     @classmethod
-    def from_public_targets(cls, targets: np.ndarray, classes: list[Any], world: World) -> Self:
-        longest = periods.longest_time(targets[:, 0], world)
+    def from_public_targets(cls, parts: list[np.ndarray], classes: list[Any], world: World) -> Self:
+        longest = periods.longest_time(cls.join_targets(parts)[:, 0], world)
         if not longest:
             raise InputError("Every training time is 0. Check the column of the time.")
         return cls(periods.fixed_periods(longest))

@@ -194,8 +194,11 @@ class Task(ABC):
 
     @classmethod
     @abstractmethod
-    def from_public_targets(cls, targets: np.ndarray, classes: list[Any], world: World) -> Self:
-        """Return the task for `privacy.schema: from-data`. Every rank must call it."""
+    def from_public_targets(cls, parts: list[np.ndarray], classes: list[Any], world: World) -> Self:
+        """Return the task for `privacy.schema: from-data`, from each client's targets.
+
+        It sends only a rounded scale or range. Every rank must call it.
+        """
 
     @classmethod
     def clip_targets(cls, targets: np.ndarray, ends: Range) -> None:
