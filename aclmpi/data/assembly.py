@@ -91,6 +91,7 @@ def federate(
         split_keys=[client.split_keys for client in loaded.clients],
         test_split_keys=[client.test_split_keys for client in loaded.clients],
         tested=loaded.tested if config.evaluate == "test" else [],
+        local_notes=loaded.local_notes,
         read=None if fixed or world.size == 1 else builder.read,
         read_seconds=loaded.read.seconds,
     )

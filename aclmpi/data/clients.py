@@ -13,11 +13,6 @@ import numpy as np
 
 from aclmpi.config import DataConfig
 from aclmpi.data.features.encoding import Encoding, NewData
-from aclmpi.data.partitioning.holdout import (
-    _spread_evenly,
-    order_by_target,
-    validation_bound,  # noqa: F401  TRANSITION
-)
 from aclmpi.data.schema import Range, Schema
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
@@ -38,8 +33,6 @@ class TextEncoder(Protocol):
     def encode(self, texts: Collection[str]) -> np.ndarray:
         """Return a float32 row for each text."""
 
-    def encoded(self, texts: Collection[str]) -> np.ndarray: ...  # TRANSITION
-
 
 @dataclass(frozen=True, kw_only=True)
 class SourceOverrides:
@@ -51,7 +44,7 @@ class SourceOverrides:
     private: bool = False  # whether the test split must not look at the targets
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Client:
     """One client's examples, as its source has them.
 
@@ -67,7 +60,9 @@ class Client:
     # which every split keeps them together. See table/subjects.py.
     split_keys: np.ndarray | None = None
     test_split_keys: np.ndarray | None = None
-    shares: np.ndarray | None = None  # of each training example in its subject's rows
+    # Each example's share in its subject's rows.
+    shares: np.ndarray | None = None
+    test_shares: np.ndarray | None = None
 
     @classmethod
     def from_split(cls, x: np.ndarray, y: np.ndarray, is_test: np.ndarray) -> "Client":
@@ -104,7 +99,7 @@ def _classification() -> type[Task]:
     return inferred_task(from_numbers=False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LoadedClients:
     """What a source returns: what all ranks know of the clients, and this rank's examples."""
 
@@ -123,7 +118,11 @@ class LoadedClients:
     validation: bool = False  # whether validation data already stands in for the test data
     # What `read_new` will need in order to read further files in the same way. It is stored.
     reader: dict[str, Any] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)  # for the user; the same on every rank
+    notes: list[str] = field(default_factory=list)  # the same on every rank, and stored
+    # Notes that tell of guarded rows. This rank prints them, and they are never sent or stored.
+    local_notes: list[str] = field(default_factory=list)
+    # Of the secret by which this rank drew a private split. None where the split is given.
+    split_fingerprint: str | None = None
     tested: list[TestOrigin] = field(default_factory=list)  # of this rank's test examples
 
     def numbers_on(self, rank: int) -> np.ndarray:
@@ -165,7 +164,3 @@ def check_client_count(count: int) -> None:
 
 
 Tested = TestOrigin  # TRANSITION
-
-
-def held_out(y: np.ndarray, share: float, rng: Any, blind: bool) -> np.ndarray:  # TRANSITION
-    return _spread_evenly(rng.permutation(len(y)) if blind else order_by_target(y, rng), share, rng)

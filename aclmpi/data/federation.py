@@ -1,14 +1,13 @@
 """What every rank knows of all clients, and the examples of its own."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from aclmpi.data import common_format
 from aclmpi.data.clients import TestOrigin
-from aclmpi.data.common_format import _agree_on_labels as common_labels  # noqa: F401  TRANSITION
 from aclmpi.data.examples import Examples, digest_arrays, digest_client
 from aclmpi.data.features.encoding import Encoding
 from aclmpi.errors import InputError
@@ -44,6 +43,7 @@ class Federation:
     split_keys: list[np.ndarray | None]  # see `Client.split_keys`
     test_split_keys: list[np.ndarray | None]
     tested: list[TestOrigin]
+    local_notes: list[str] = field(default_factory=list)  # to print here; never sent or stored
     # Reads the training and test examples of further clients. None where nothing can move.
     read: Callable[[np.ndarray], tuple[Examples, Examples]] | None
     read_seconds: float  # that this rank took to read its own clients

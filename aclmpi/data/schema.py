@@ -88,7 +88,7 @@ class Schema:
         are_neighbours = abs(high - low) == 1 and low.is_integer()
         return inferred_task(from_numbers=not are_neighbours)
 
-    def classes(self, name: str, match_case: bool = False) -> DeclaredClasses:
+    def classes(self, name: str, *, match_case: bool = False) -> DeclaredClasses:
         """Return the classes that an entry lists. If all are whole numbers, so are the labels."""
         spellings = {value_key(value, match_case=match_case): value for value in self.values(name)}
         if len(spellings) < 2:

@@ -134,9 +134,6 @@ class Backbone:
             return "a"
         return np.zeros((self.framing.side, self.framing.side, 3), np.uint8)
 
-    def encoded(self, texts: Collection[Any]) -> np.ndarray:  # TRANSITION
-        return self.encode(texts)
-
     @classmethod
     def of_run(cls, stored: dict[str, Any]) -> "Backbone":  # TRANSITION
         return reload_backbone(stored)

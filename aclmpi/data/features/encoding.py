@@ -18,7 +18,7 @@ from aclmpi.tasks.task import Task
 MAX_DEVIATIONS = 10.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NewData:
     """Further examples for a finished run, in the form in which it stored its own."""
 

@@ -77,9 +77,6 @@ class Vocabulary:
     def _numbers(self) -> dict[str, int]:
         return {word: number for number, word in enumerate(self.words, FIRST_WORD)}
 
-    of = from_words
-    encoded = encode
-
 
 def learn_vocabulary(texts: Iterable[str], length: int | None, world: World) -> Vocabulary:
     """Return the commonest words of all ranks' training texts. Every rank must call it.
@@ -151,12 +148,3 @@ def _add_up_exact_counts(own_counts: dict[Entry, int], world: World) -> Counter[
     for counts in world.aggregator.collect(FREQUENT_COUNTS, own_counts):
         total.update(counts)
     return total
-
-
-tokens = tokenize
-
-
-def frequent(
-    own: Counter[Entry], word: Callable[[Entry], str], least: int, world: World
-) -> Counter[Entry]:
-    return count_frequent(own, world, min_uses=least, word_of=word)

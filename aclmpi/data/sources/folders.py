@@ -141,7 +141,3 @@ def _collect_sizes(entries: dict[str, ClientEntry], world: World) -> list[dict[s
         return world.aggregator.collect(CLIENT_NAMES, dict.fromkeys(entries, 1))
     sizes = {name: entry.size for name, entry in entries.items()}
     return world.aggregator.collect(FILE_SIZES, sizes)
-
-
-Entry = ClientEntry  # TRANSITION
-visible, share_out = visible_entries, place_clients  # TRANSITION

@@ -199,6 +199,3 @@ def _pick_records(
 def _cifar_images(pixels: np.ndarray) -> np.ndarray:
     """Turn rows of a red, a green and a blue plane into images (n, height, width, 3)."""
     return pixels.reshape(-1, 3, CIFAR_SIDE, CIFAR_SIDE).transpose(0, 2, 3, 1)
-
-
-damaged, opened = damaged_file_error, open_decompressed
