@@ -4,14 +4,11 @@ A tensor whose name begins with `own_` has a row for each client, and one that b
 `group_` a row for each group.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from aclmpi.models.personal import Personal
-from aclmpi.models.state import State
 
 WIDTH = 96
 HIDDEN_DROPOUT = 0.1
@@ -148,65 +145,3 @@ def _times_own_group(x: Tensor, matrices: Tensor, groups: Tensor) -> Tensor:
     """Return each row of `x` times the matrix of that row's group."""
     under_every_group = x @ matrices
     return under_every_group[groups, torch.arange(x.shape[0])]
-
-
-# TRANSITION: all below goes when app/serving uses StoredBlend.
-class Blend(Personal):
-    """The weighted mean of the outputs of the networks and, last, the linear model."""
-
-    shares: Tensor
-    bins: Tensor
-    ranges: Tensor
-    prior_precision: Tensor  # the prior's precision for each of `own`, in units of the loss
-
-    def __init__(
-        self, inputs: int, outputs: int, bins: np.ndarray, groups: np.ndarray, own_slopes: bool
-    ) -> None:
-        super().__init__(groups)
-        count = 8
-        networks = [TableNetwork(inputs, outputs, bins, groups) for _ in range(count)]
-        self.parts = nn.ModuleList(
-            [*networks, Hierarchy(inputs, outputs, groups, own_slopes=own_slopes)]
-        )
-        self.register_buffer("shares", torch.zeros(count + 1))
-        self.register_buffer("bins", torch.as_tensor(bins, dtype=torch.float32))
-        ranges = np.array([[-np.inf], [np.inf]], np.float32).repeat(inputs, 1)
-        for column in np.unique(bins[:, 0]):
-            ranges[:, int(column)] = bins[bins[:, 0] == column][[0, -1], [1, 2]]
-        self.register_buffer("ranges", torch.from_numpy(ranges), persistent=False)
-        self.register_buffer("prior_precision", torch.zeros(len(self.own())))
-
-    @classmethod
-    def of(cls, state: State) -> "Blend":
-        """From one group's file."""
-        linear = f"parts.{len(state['shares']) - 1}."
-        _, inputs, outputs = state[linear + "group_slopes"].shape
-        clients, own, _ = state[linear + "own_slopes"].shape
-        with torch.random.fork_rng([]):
-            blend = cls(inputs, outputs, state["bins"].numpy(), np.zeros(clients, int), own > 0)
-        blend.load_state_dict(
-            {k.replace("firmness", "prior_precision"): v for k, v in state.items()}
-        )
-        return blend.eval()
-
-    def bounded(self, x: Tensor) -> Tensor:
-        """Within the training range of each column that has bins: nothing is known beyond it."""
-        return torch.minimum(torch.maximum(x, self.ranges[0]), self.ranges[1])
-
-    def own(self) -> dict[str, nn.Parameter]:
-        return {name: value for name, value in self.named_parameters() if ".own_" in name}
-
-    def forward(self, x: Tensor, clients: Tensor, draws: Tensor | None = None) -> Tensor:
-        x = self.bounded(x)
-        return torch.stack([part(x, clients) for part in self.parts], 2) @ self.shares
-
-
-def narrowed(state: State, clients: np.ndarray, group: int) -> State:
-    """A blend's state for these clients of one group."""
-
-    def kept() -> Iterator[tuple[str, Tensor]]:
-        for name, value in state.items():
-            rows = clients if ".own_" in name else [group] if ".group_" in name else None
-            yield name, value if rows is None else value[torch.as_tensor(rows)]
-
-    return dict(kept())
