@@ -31,7 +31,7 @@ from aclmpi.app.running.summary import ensure_report
 from aclmpi.app.serving.predict import predict
 from aclmpi.app.serving.served_run import ServedRun
 from aclmpi.config.loading import normalised
-from aclmpi.data.names import column_key, one_yes_and_no, value_key
+from aclmpi.data.names import column_key, unify_yes_and_no, value_key
 from aclmpi.data.table.cells import MISSING
 from aclmpi.distributed.world import World, load_mpi
 from aclmpi.errors import InputError, listing
@@ -337,7 +337,7 @@ def _table_keeps_apart(labels: list[str]) -> bool:
     distinct_keys = set(keys) - set(MISSING)
     if len(distinct_keys) < len(keys):
         return False
-    return not one_yes_and_no(dict.fromkeys(keys, 1))
+    return not unify_yes_and_no(dict.fromkeys(keys, 1))
 
 
 def _as_text(value: Any) -> str:

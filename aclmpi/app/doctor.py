@@ -56,9 +56,7 @@ def _check_launcher(ranks: int, library: str) -> Finding:
     """Check that the launcher and the MPI library match, so that N processes make one world."""
     launch = launcher()
     if ranks > 1:
-        name = "the launcher"
-        if launch:
-            name, _, _ = launch
+        name = launch.name if launch else "the launcher"
         return Finding("ok", "Launcher", f"{name} started one world of {ranks}, so it matches")
     if launch:
         return Finding("note", "Launcher", "one rank cannot show a mismatch", "Start 2 or more.")

@@ -139,7 +139,7 @@ def test_a_team_divides_a_batch_evenly_and_knows_what_each_rank_will_read(arrays
 def test_bf16_follows_fp32_without_being_it(arrays):
     with set_up(arrays) as setup:
         exact = trained(setup, 30).stack.parameters
-        setup = setup._replace(architectures=replace(setup.architectures, bf16=True))
+        setup = replace(setup, architectures=replace(setup.architectures, bf16=True))
         rounded = trained(setup, 30).stack.parameters
     assert rounded.dtype == torch.float32 and 1e-5 < (exact - rounded).abs().max() < 0.03
 

@@ -26,10 +26,7 @@ class Parser(argparse.ArgumentParser):
 def is_first_process() -> bool:
     """Return whether this is a launcher's first process, or has none. It does not start MPI."""
     launch = launcher()
-    if launch is None:
-        return True
-    _, _, number = launch
-    return number == 0
+    return launch is None or launch.rank == 0
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:

@@ -1,10 +1,14 @@
 """The planning step that `aclmpi run` and `aclmpi plan` share."""
 
 from aclmpi.app.console import Console
-from aclmpi.app.running.preparation import Setup
+from aclmpi.app.running.setup import Setup
+from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.methods.jobs import make_plans
 from aclmpi.planning.plan import Plan, load_plans, save_plans
+from aclmpi.storage import layout
 from aclmpi.storage.folder import RunFolder
+
+STORED_PLANS = Label("the groups and weights that an earlier attempt planned", Content.STATISTIC)
 
 
 def load_or_make_plans(
@@ -16,8 +20,8 @@ def load_or_make_plans(
     Every rank must call it.
     """
     world = setup.everyone.world
-    if world.on_root(lambda: folder.has("plan.json")):
-        return world.on_root(lambda: load_plans(folder))
+    if world.on_root(lambda: folder.has(layout.PLAN)):
+        return world.aggregator.on_root(STORED_PLANS, lambda: load_plans(folder))
 
     statistics = setup.statistics(console.say)
     plans = make_plans(statistics)

@@ -2,28 +2,33 @@
 
 import time
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from aclmpi.app.console import Console
-from aclmpi.app.running.outcomes import Outcomes, gathered_tests, store_test_rows
+from aclmpi.app.running.outcomes import Outcomes, gather_test_set, store_test_rows
 from aclmpi.app.running.plans import load_or_make_plans
-from aclmpi.app.running.preparation import Request, Setup, prepare_run
-from aclmpi.app.running.reloading import check_served, keep_constants
+from aclmpi.app.running.preparation import Request, prepare_run
+from aclmpi.app.running.reloading import check_served, store_fixed_tensors
+from aclmpi.app.running.setup import Setup
 from aclmpi.app.running.summary import Results, remove_working_files, write_results
 from aclmpi.config import Config
+from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.signals import StopRequests
 from aclmpi.distributed.world import World
-from aclmpi.engine.jobs import Job
 from aclmpi.engine.recording.progress import PHASES, Progress
 from aclmpi.engine.recording.recorder import Recorder
 from aclmpi.engine.scheduling.workload import Workload
 from aclmpi.engine.training import train
 from aclmpi.methods.partial.pooling import PartialPooling, split_plans
 from aclmpi.planning.plan import Plan
-from aclmpi.reports.wording import count_of
-from aclmpi.storage.folder import RunFolder, claim_folder, with_stored_settings
+from aclmpi.storage import layout
+from aclmpi.storage.claiming import claim_folder
+from aclmpi.storage.folder import RunFolder
+from aclmpi.storage.resuming import check_same_run
+
+RESULTS = Label("a run's results, with each client's scores", Content.STATISTIC)
 
 
 def run(
@@ -44,30 +49,30 @@ def run(
     began = time.perf_counter()
     with ExitStack() as stack:
         folder = stack.enter_context(claim_folder(out, resume=resume, world=world))
-        config = world.on_root(lambda: with_stored_settings(config, folder))
-        request = (request or Request())._replace(folder=folder)
+        request = replace(request or Request(), folder=folder)
         setup = stack.enter_context(prepare_run(config, world, console, request))
         loaded = time.perf_counter()
 
         record = setup.record()
-        world.on_root(lambda: folder.check_same("run", setup.config, record))
-        if world.on_root(lambda: folder.has("results.json")):
+        world.on_root(lambda: check_same_run(folder, "run", setup.config, record))
+        if world.on_root(lambda: folder.has(layout.RESULTS)):
             console.say(f"{out} is already finished.")
             world.on_root(lambda: remove_working_files(folder))
-            return world.on_root(lambda: folder.read("results.json"))
+            return world.aggregator.on_root(RESULTS, lambda: folder.read(layout.RESULTS))
 
         plans = load_or_make_plans(setup, folder, console, command="run")
         seconds = {"load": loaded - began, "plan": time.perf_counter() - loaded}
 
-        keep_constants(setup, folder)
+        store_fixed_tensors(setup, folder)
         training = _train(setup, plans, folder, console, stop=stop, began=began, resume=resume)
         _, poolings = split_plans(plans)
         for pooling in poolings:
             _blend(pooling, setup, training, folder)
 
         store_test_rows(setup.data.federation, folder, world)
-        return world.on_root(
-            lambda: _finish(setup, training, folder, console, names=list(plans), seconds=seconds)
+        return world.aggregator.on_root(
+            RESULTS,
+            lambda: _finish(setup, training, folder, console, names=list(plans), seconds=seconds),
         )
 
 
@@ -98,10 +103,11 @@ def _train(
     world = setup.everyone.world
     workload = setup.workload(plans)
     jobs = list(workload.jobs.values())
-    tests = gathered_tests(setup.data.federation, world)
+    tests = gather_test_set(setup.data.federation, world)
+    labels = {job.name: f"{job.name} ({job.kind.describe_size(job)})" for job in jobs}
 
-    with console.progress({job.name: _progress_label(job) for job in jobs}) as advance:
-        outcomes = Outcomes(setup, folder, console, advance, tests)
+    with console.progress(labels) as advance:
+        outcomes = Outcomes(setup, folder, console=console, advance=advance, tests=tests)
         recorder = None
         with world.agreement():
             if world.is_root:
@@ -114,7 +120,9 @@ def _train(
                     began=began,
                     resume=resume,
                 )
-        trained = train(workload, setup.data, setup.everyone, folder, recorder, stop)
+        trained = train(
+            workload, setup.data, setup.everyone, folder=folder, recorder=recorder, stop=stop
+        )
 
     largest_teams = dict.fromkeys(workload.jobs, 1)
     for assignment in trained.schedule.assignments:
@@ -123,11 +131,6 @@ def _train(
     return _Training(
         workload=workload, outcomes=outcomes, recorder=recorder, schedule_entry=schedule_entry
     )
-
-
-def _progress_label(job: Job) -> str:
-    count, unit = (job.steps, "round") if job.rounds else (job.weights.shape[0], "model")
-    return f"{job.name} ({count_of(count, unit)})"
 
 
 def _blend(pooling: PartialPooling, setup: Setup, training: _Training, folder: RunFolder) -> None:

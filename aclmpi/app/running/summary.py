@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from aclmpi.app.running.preparation import Setup
+from aclmpi.app.running.setup import Setup
 from aclmpi.distributed.reducer import Reducer
-from aclmpi.engine.jobs import Job
-from aclmpi.engine.recording.progress import Outcome
 from aclmpi.methods.partial.pooling import remove_member_models
+from aclmpi.storage import layout
 from aclmpi.storage.folder import RunFolder
 from aclmpi.storage.stored import StoredRun
 from aclmpi.version import VERSION
@@ -55,15 +54,15 @@ def write_results(
     results["environment"] = _environment(setup.everyone.reducer, bf16=setup.architectures.bf16)
     results["notes"] = federation.notes
 
-    folder.write("results.json", results)
+    folder.write(layout.RESULTS, results)
     remove_working_files(folder)
-    return folder.read("results.json")
+    return folder.read(layout.RESULTS)
 
 
 def remove_working_files(folder: RunFolder) -> None:
     """Delete what only an unfinished run needs. A resume repeats this, in case it was cut short."""
-    (folder.path / "results.partial.json").unlink(missing_ok=True)
-    shutil.rmtree(folder.path / "checkpoints", ignore_errors=True)
+    (folder.path / layout.PARTIAL_RESULTS).unlink(missing_ok=True)
+    shutil.rmtree(folder.path / layout.CHECKPOINTS, ignore_errors=True)
     for method in StoredRun(folder.path).methods:
         remove_member_models(folder, method)
 
@@ -72,7 +71,7 @@ def ensure_report(folder: Path) -> None:
     """Write a finished run's report.html, unless it has one."""
     from aclmpi.reports.pages import write_report
 
-    report = folder / "report.html"
+    report = folder / layout.REPORT
     if not report.exists():
         write_report([StoredRun(folder)], report)
 
@@ -110,17 +109,6 @@ def _processor_name() -> str:
 
 
 grouping = grouping_entry
-
-
-def curves(job: Job, outcome: Outcome, name: str) -> dict[str, list[tuple[int, float]]]:
-    """(step, value) pairs of the training loss, and of the score that has this `name`."""
-    losses = outcome.losses
-    ends = job.curve_ends
-    means = (losses / np.diff(ends)).round(5)
-    return {
-        "loss": list(zip(ends[1:].tolist(), means.tolist(), strict=True)),
-        name: list(zip(job.marks, outcome.scores.round(5).tolist(), strict=True)),
-    }
 
 
 def duration(seconds: float) -> str:

@@ -48,8 +48,9 @@ class NetworkLoader:
             seed=self._run.config.seed,
             fetch=False,
             text=self._encoding.text,
-            rule=task.output_rule if self._run.record["adapts_models"] else None,
+            rule=task.output_rule,
             code=self._code,
+            adapt=self._run.record["adapts_models"],
         )
         whole_state = files.frozen(architecture) | state
         try:

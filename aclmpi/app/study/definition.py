@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from pydantic import Field, ValidationError, model_validator
 
 from aclmpi.config import Config, load_config
-from aclmpi.config.loading import read_yaml
 from aclmpi.config.values import NonNegative, Section
+from aclmpi.config.yaml_text import read_yaml
 from aclmpi.errors import InputError, suggest
 from aclmpi.methods.checks import check_methods
 from aclmpi.methods.registry import method_of

@@ -115,7 +115,7 @@ def _describe_machine(run: StoredRun) -> str:
     environment = run.results["environment"]
     hardware = environment["device"]
     if hardware == "cpu":
-        hardware = environment.get("processor", "CPU")
+        hardware = environment["processor"]
     return f"{environment['ranks']} rank(s) of {environment['threads']} thread(s), {hardware}"
 
 

@@ -1,0 +1,61 @@
+"""Reading a run's data on all ranks."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from aclmpi.app.running.private import load_sealed
+from aclmpi.config import Config, DataConfig
+from aclmpi.data.features.backbone import Backbone
+from aclmpi.data.federation import Federation
+from aclmpi.data.loading import load_federation, read_new
+from aclmpi.distributed.aggregator import Content, Label
+from aclmpi.distributed.world import World
+from aclmpi.privacy.sealing import Sealing
+
+ALIGNMENT_EXAMPLES = Label("the alignment examples, which belong to no client", Content.PUBLIC)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedData:
+    """A run's clients as they were read, before anything is spent on them."""
+
+    federation: Federation
+    backbone: Backbone | None  # whose features the examples are
+    sealing: Sealing | None = None  # which holds a private run's training examples
+
+
+def load_data(
+    config: Config, *, world: World, device: torch.device, frame: Path | None
+) -> LoadedData:
+    """Read this rank's clients, from `frame` if a DataFrame was given. Every rank must call it."""
+    source = config.data
+    if frame:
+        source = source.model_copy(update={"path": frame})
+    backbone = None
+    if config.model.backbone:
+        backbone = Backbone.for_config(config, world, device)
+
+    if config.privacy:
+        sealing = load_sealed(config, source, world=world, backbone=backbone)
+        return LoadedData(federation=sealing.federation, backbone=backbone, sealing=sealing)
+    fixed = config.train.placement == "fixed"
+    federation = load_federation(source, config.seed, world, fixed=fixed, backbone=backbone)
+    return LoadedData(federation=federation, backbone=backbone)
+
+
+def read_alignment_examples(
+    path: Path, source: DataConfig, loaded: LoadedData, world: World
+) -> np.ndarray:
+    """Return FedHeNN's public examples, which rank 0 reads as it did the clients' own.
+
+    Every rank must call it.
+    """
+
+    def read() -> np.ndarray:
+        encoding = loaded.federation.encoding
+        return read_new(path, source, encoding, labelled=False, backbone=loaded.backbone).x
+
+    return world.aggregator.on_root(ALIGNMENT_EXAMPLES, read)

@@ -1,0 +1,91 @@
+"""A run's untrained networks, one for each architecture. Training starts from their copies."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from aclmpi.config import Config, ModelConfig
+from aclmpi.data.features.encoding import Encoding
+from aclmpi.distributed.aggregator import Content, Label
+from aclmpi.distributed.world import World
+from aclmpi.errors import InputError
+from aclmpi.methods.privacy import check_private_model
+from aclmpi.methods.registry import method_of
+from aclmpi.models import build_model, is_built_in
+from aclmpi.models.assignment import architectures
+from aclmpi.models.footprint import check_fits
+from aclmpi.models.state import constants_of, load_constants, load_state, state_of
+from aclmpi.plugins import MAIN, Code
+
+INITIAL_WEIGHTS = Label("a network's weights before training", Content.PUBLIC)
+
+
+def is_defined_in_main(configs: Sequence[ModelConfig]) -> bool:
+    """Return whether the running script or notebook itself defines any of these models."""
+    return any(config.name.startswith(f"{MAIN}:") for config in configs)
+
+
+def build_templates(
+    config: Config, encoding: Encoding, *, world: World, device: torch.device, code: Code
+) -> list[nn.Module]:
+    """Return each architecture's network on `device`, with the same weights on every rank.
+
+    A network that a method, privacy or the memory cannot take is refused. Every rank must call it.
+    """
+    shape, task = encoding.input_shape, encoding.task
+    batch_on_a_rank = math.ceil(_largest_batch(config) / world.size)
+    templates = []
+    for architecture in architectures(config):
+        with world.agreement():
+            network = build_model(
+                architecture,
+                shape,
+                task.width,
+                seed=config.seed,
+                fetch=world.is_root,
+                text=encoding.text,
+                rule=task.output_rule,
+                code=code,
+            )
+            _check_suits_run(network, architecture, shape, config)
+            network.to(device)
+            check_fits(network, architecture, shape=shape, batch=batch_on_a_rank)
+        if not is_built_in(architecture):
+            _copy_from_root(network, world)
+        templates.append(network)
+    return templates
+
+
+def _largest_batch(config: Config) -> int:
+    return max(
+        config.fed.batch if method_of(name).rounds else config.train.batch
+        for name in config.methods
+    )
+
+
+def _check_suits_run(
+    network: nn.Module, architecture: ModelConfig, shape: tuple[int, ...], config: Config
+) -> None:
+    """Refuse, by its name, a network that one of the methods or privacy cannot train."""
+    try:
+        for name in config.methods:
+            check_model = method_of(name).check_model
+            if check_model:
+                check_model(network, architecture, shape)
+        if config.privacy:
+            check_private_model(network, config, shape)
+    except InputError as error:
+        raise InputError(f"{architecture.name}: {error}") from None
+
+
+def _copy_from_root(network: nn.Module, world: World) -> None:
+    """Give every rank's network the tensors of rank 0's.
+
+    Only rank 0 read the pretrained weights, and a user's function may use any randomness.
+    """
+    own = state_of(network), constants_of(network)
+    state, constants = world.aggregator.broadcast(INITIAL_WEIGHTS, own)
+    load_state(network, state)
+    load_constants(network, constants)
