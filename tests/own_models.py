@@ -35,6 +35,26 @@ def frozen(shape, classes):
     return model
 
 
+def large_frozen(shape, classes):
+    """Has a megabyte of frozen weights, which are other ones each time."""
+    first, second = nn.Linear(shape[0], 512), nn.Linear(512, 512)
+    body = nn.Sequential(first, second, nn.Tanh()).requires_grad_(False)
+    first.weight.copy_(torch.from_numpy(np.random.default_rng().normal(size=first.weight.shape)))
+    return nn.Sequential(*body, nn.Linear(512, classes))
+
+
+class Counting(nn.Linear):
+    """Counts its training passes in a frozen parameter."""
+
+    def __init__(self, shape, classes):
+        super().__init__(shape[0], classes)
+        self.passes = nn.Parameter(torch.zeros(()), requires_grad=False)
+
+    def forward(self, x):
+        self.passes.data += self.training
+        return super().forward(x)
+
+
 def wrong_width(shape, classes):
     return nn.Linear(shape[0], classes + 1)
 

@@ -150,7 +150,7 @@ def _stored_digests(model: nn.Module) -> dict[str, bytes]:
 
 
 def _digest(tensor: Tensor) -> bytes:
-    as_bytes = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+    as_bytes = host_copy(tensor).view(-1).view(torch.uint8)
     return hashlib.sha256(as_bytes.numpy().data).digest()
 
 

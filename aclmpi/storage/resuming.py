@@ -12,6 +12,7 @@ from aclmpi.storage.folder import RunFolder
 # These change where or how fast a run goes, and not what it computes.
 FREE_ON_RESUME = (
     "data.path",
+    "data.expect",
     "fed.alignment.path",
     "train.device",
     "train.overlap",

@@ -85,7 +85,9 @@ class StoredRun(RunFolder):
     def model(self, method: str, number: int) -> dict[str, Tensor]:
         """Return a model's `state_dict`, less any frozen tensors that `network_files` has."""
         state = super().model(method, number)
-        return state  # BLEND
+        if self.pools_in_part(method):
+            return array_migration.migrate_blend(state, self._finished_format)
+        return state
 
     def joined_name(self, client: str) -> str:
         """Return the file name for a client that joins. No name can lead out of the folder."""

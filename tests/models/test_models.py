@@ -3,7 +3,7 @@ import pytest
 import torch
 import torchvision
 from safetensors.torch import save_file
-from support import save_client, stored_models
+from support import save_client
 from torch.nn.functional import conv2d
 
 import aclmpi
@@ -99,6 +99,6 @@ def test_frozen_parameters_stay_as_they_are(arrays):
         arrays | {"model": "own_models:frozen", "train": {"steps": 9, "weight_decay": 0.1}}, "r"
     )
     first = build_model(ModelConfig(name="own_models:frozen"), (8,), 3).state_dict()
-    last = stored_models("r")["centralized/0.safetensors"]
+    last = aclmpi.load_model("r", "c0").network.state_dict()
     assert torch.equal(first["0.weight"], last["0.weight"])
     assert not torch.equal(first["2.weight"], last["2.weight"])

@@ -42,7 +42,8 @@ def test_a_bounded_output_cannot_predict_a_number(arrays):
 def test_frozen_statistics_stay_frozen(arrays):
     arrays |= {"methods": ["centralized", "fedavg"], "fed": {"rounds": 3, "share": 1, "epochs": 1}}
     trained(arrays, "frozen_statistics")
-    for state in stored_models("r").values():
+    for method in arrays["methods"]:
+        state = aclmpi.load_model("r", "c0", method).network.state_dict()
         assert [bool((state[f"{i}.running_mean"] == 0.3).all()) for i in range(2)] == [True] * 2
         assert state["2.running_mean"].abs().min() > 0
 

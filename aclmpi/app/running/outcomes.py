@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from aclmpi.app.console import Console
 from aclmpi.app.running import summary
 from aclmpi.app.running.preparation import Setup
-from aclmpi.data.clients import Tested
+from aclmpi.data.clients import TestOrigin
 from aclmpi.data.federation import Federation
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
@@ -45,6 +46,7 @@ class Outcomes:
         self,
         setup: Setup,
         folder: RunFolder,
+        *,
         console: Console,
         advance: Callable[[str, float], None],
         tests: TestSet,
@@ -97,7 +99,7 @@ class Outcomes:
         self.scored[name] = scored
         self.methods[name] = {
             **self._results(scored, every_metric=False),
-            **summary.grouping(np.array(outcome.groups or job.groups)),
+            **summary.grouping_entry(np.array(outcome.groups or job.groups)),
             "seconds": outcome.seconds,
             "curves": curves,
             **details,
@@ -196,22 +198,20 @@ def store_test_rows(federation: Federation, folder: RunFolder, world: World) -> 
     world.on_root(partial(_write_test_rows, folder, held_out, federation.names))
 
 
-def _write_test_rows(folder: RunFolder, held_out: list[Tested], names: list[str]) -> None:
+def _write_test_rows(folder: RunFolder, held_out: list[TestOrigin], names: list[str]) -> None:
     if held_out:
         header = ("client", "file", "line")
         write_csv(folder.path / layout.TEST_ROWS, header, _test_rows(held_out, names))
 
 
-def _test_rows(held_out: list[Tested], names: list[str]) -> Iterator[tuple[str, str, int | None]]:
+def _test_rows(
+    held_out: list[TestOrigin], names: list[str]
+) -> Iterator[tuple[str, str, int | None]]:
     """Yield the client, file and line of each test example. A whole file has no line."""
-    for client, file, lines in sorted(held_out, key=_client_and_file):
-        for line in [None] if lines is None else lines.tolist():
-            yield names[client], file, line
-
-
-def _client_and_file(entry: Tested) -> tuple[int, str]:
-    client, file, _ = entry
-    return client, file
+    for origin in sorted(held_out, key=attrgetter("client", "file")):
+        lines = [None] if origin.lines is None else origin.lines.tolist()
+        for line in lines:
+            yield names[origin.client], origin.file, line
 
 
 gathered_tests = gather_test_set  # TEMPORARY

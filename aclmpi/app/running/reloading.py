@@ -13,7 +13,9 @@ import torch
 from torch import nn
 
 from aclmpi.app.running.preparation import Setup
-from aclmpi.app.serving.models import Models
+from aclmpi.app.serving.group_models import GroupModel
+from aclmpi.app.serving.served_run import ServedRun
+from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
 from aclmpi.models import is_built_in
 from aclmpi.models.scopes import adopt_stored_frozen, frozen_state
@@ -27,7 +29,6 @@ from aclmpi.tasks.scores import Scored
 # So many models of each method are checked, each on so many test examples of one client.
 MAX_MODELS = 8
 MAX_ROWS = 32
-STORE_FROZEN = False  # TEMPORARY
 # Wide enough for a GPU's rounding against a CPU's.
 RELATIVE_TOLERANCE = 1e-2
 ABSOLUTE_TOLERANCE = 2e-3
@@ -38,14 +39,6 @@ UNSTEADY_WARNING = (
 )
 
 
-@dataclass(frozen=True)
-class FixedTensors:
-    """The tensors of a network that training leaves alone."""
-
-    constants: State  # which `state_dict` leaves out
-    frozen: State
-
-
 def store_fixed_tensors(setup: Setup, folder: RunFolder) -> None:
     """Store the constants and frozen tensors of each network that is not built in.
 
@@ -53,24 +46,35 @@ def store_fixed_tensors(setup: Setup, folder: RunFolder) -> None:
     must call it, before training.
     """
     world = setup.everyone.world
+    files = folder.network_files
     for place, config in enumerate(setup.architectures.configs):
         if is_built_in(config):
             continue
         template = setup.architectures.templates[place]
-        stored = world.on_root(partial(_store_once, folder.network_files, place, template))
-        load_constants(template, stored.constants)
-        adopt_stored_frozen(template, stored.frozen)
+        constants = world.on_root(partial(_store_constants, files, place, template))
+        load_constants(template, constants)
+        adopt_stored_frozen(template, _store_frozen(files, place, template, world))
 
 
-def _store_once(files: NetworkFiles, place: int, template: nn.Module) -> FixedTensors:
-    """Write whichever of a network's fixed tensors the folder lacks, and return all it has."""
+def _store_constants(files: NetworkFiles, place: int, template: nn.Module) -> State:
+    """Write a network's constants unless the folder has them, and return the folder's."""
     if not files.has_architecture(place):
         files.write_constants(place, constants_of(template))
-    if STORE_FROZEN and not files.has_frozen(place):
-        frozen = frozen_state(template)
-        if frozen:
-            files.write_frozen(place, frozen)
-    return FixedTensors(constants=files.constants(place), frozen=files.frozen(place))
+    return files.constants(place)
+
+
+def _store_frozen(files: NetworkFiles, place: int, template: nn.Module, world: World) -> State:
+    """Write a network's frozen tensors unless the folder has them, and return the folder's.
+
+    Every rank must call it. All ranks begin with the same network, so only an earlier attempt's
+    tensors need to be sent.
+    """
+    if world.on_root(partial(files.has_frozen, place)):
+        return world.on_root(partial(files.frozen, place))
+    frozen = frozen_state(template)
+    if frozen:
+        world.on_root(partial(files.write_frozen, place, frozen))
+    return frozen
 
 
 def check_served(
@@ -82,19 +86,20 @@ def check_served(
     fingerprints by which serving notices changed code. Only rank 0 calls it, on its own clients.
     """
     run = StoredRun(folder.path, results)
-    models = Models(run, code=setup.code)
+    served = ServedRun(run, code=setup.code)
     has_outside_network = run.has(layout.CONSTANTS)
     fingerprints = {}
     all_steady = True
     for method, entry in run.methods.items():
         for slot in _slots_to_check(setup, np.array(entry["groups"])):
-            replay = _replay(setup, models, method, slot)
+            replay = _replay(setup, served, method, slot)
             if not replay.steady:
                 all_steady = False
                 continue
             _check_same_records(replay, scored[method], method)
-            if has_outside_network and not run.pools_in_part(method):
-                fingerprints[method, replay.number] = models.fingerprint(replay.model)
+            fingerprint = replay.model.fingerprint() if has_outside_network else None
+            if fingerprint is not None:
+                fingerprints[method, replay.number] = fingerprint
     if not all_steady:
         return [UNSTEADY_WARNING]
     if fingerprints:
@@ -121,25 +126,26 @@ class Replay:
     """What a stored model makes of one client's first test examples."""
 
     number: int
-    model: nn.Module
+    model: GroupModel
     records: np.ndarray
     first_row: int  # where these examples begin among those of all clients
     steady: bool  # whether two of them got the same outputs again, in a batch of their own
 
 
-def _replay(setup: Setup, models: Models, method: str, slot: int) -> Replay:
+def _replay(setup: Setup, served: ServedRun, method: str, slot: int) -> Replay:
     """Load the model of the client at `slot`, and run it on that client's first test examples."""
     federation = setup.data.federation
     client = federation.mine[slot]
     x, y = federation.test.of(slot)
-    seat = models.seat(federation.names[client], method)
-    model = models.model(method, seat.number)
+    assigned = served.client_model(federation.names[client], method)
+    model = served.load_model(method, assigned.number)
+    module = model.for_all_clients()
 
     rows = torch.arange(min(len(x), MAX_ROWS))
-    places = torch.full_like(rows, seat.place)
-    outputs = models.outputs(model, x, rows, places)
-    records = models.task.records(outputs + seat.offsets, torch.from_numpy(y)[rows])
-    again = models.outputs(model, x, rows[:2], places)
+    places = torch.full_like(rows, assigned.place)
+    outputs = served.inference.outputs(module, x, rows, places)
+    records = served.task.records(outputs + assigned.offsets, torch.from_numpy(y)[rows])
+    again = served.inference.outputs(module, x, rows[:2], places)
     steady = torch.allclose(
         again,
         outputs[:2],
@@ -148,7 +154,7 @@ def _replay(setup: Setup, models: Models, method: str, slot: int) -> Replay:
         equal_nan=True,
     )
     return Replay(
-        number=seat.number,
+        number=assigned.number,
         model=model,
         records=records.numpy(),
         first_row=int(federation.test_sizes[:client].sum()),

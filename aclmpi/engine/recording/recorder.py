@@ -76,6 +76,7 @@ class Recorder:
         self,
         jobs: Sequence[Job],
         folder: RunFolder,
+        *,
         test_sizes: np.ndarray,
         task: Task,
         observer: Observer,

@@ -23,7 +23,7 @@ class StoredBlend:
     """
 
     def __init__(self, state: State, *, input_count: int, output_count: int) -> None:
-        self._state = {k.replace("firmness", "prior_precision"): v for k, v in state.items()}
+        self._state = state
         self._input_count = input_count
         self._output_count = output_count
 
