@@ -23,10 +23,11 @@ def build_model(
     config: ModelConfig,
     shape: Shape,
     width: int,
+    *,
     seed: int = 0,
     fetch: bool = True,
     text: Tokens | None = None,
-    rule: OutputRule | None = LOGITS,
+    rule: OutputRule = LOGITS,
     code: Code | None = None,
     adapt: bool = True,
 ) -> nn.Module:
@@ -41,8 +42,6 @@ def build_model(
     code    Where a user's function is looked for.
     adapt   If false, `rule` is not applied, and inputs are not rescaled for pretrained weights.
     """
-    if rule is None:  # TEMPORARY
-        rule, adapt = LOGITS, False
     with _seed_global_generators(torch_seed(seed, "initial weights")):
         if is_built_in(config):
             with torch.device("meta"):  # which allocates nothing

@@ -17,7 +17,7 @@ WEIGHT_COPIES = 6
 BYTES_PER_VALUE = 4
 
 
-def check_fits(model: nn.Module, config: ModelConfig, shape: Shape = (), batch: int = 0) -> None:
+def check_fits(model: nn.Module, config: ModelConfig, *, shape: Shape = (), batch: int = 0) -> None:
     """Raise InputError if there is no room to train `model` on a `batch` of inputs of `shape`.
 
     Without a `batch`, only the weights are counted, and they may be on the meta device.

@@ -20,7 +20,7 @@ COLOUR = 3
 
 
 def own_model(
-    config: ModelConfig, shape: Shape, outputs: int, fetch: bool, code: Code
+    config: ModelConfig, shape: Shape, outputs: int, *, fetch: bool, code: Code
 ) -> nn.Module:
     """Return the network of the user's function, which is named as `package.module:function`.
 
@@ -44,7 +44,7 @@ def own_model(
 
 
 def torchvision_model(
-    config: ModelConfig, shape: Shape, outputs: int | None, fetch: bool, built_in: Sequence[str]
+    config: ModelConfig, shape: Shape, outputs: int | None, *, fetch: bool, built_in: Sequence[str]
 ) -> nn.Module:
     """Return one of torchvision's classifiers, for grey or colour images.
 

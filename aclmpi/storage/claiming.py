@@ -30,7 +30,7 @@ OUTPUTS = (
 )
 
 
-def default_path(stem: str, resume: bool) -> Path:
+def default_path(stem: str, *, resume: bool) -> Path:
     """Return the first of runs/STEM, runs/STEM-2, ... that is free; to resume, the last in use."""
     last_in_use = None
     for number in itertools.count(1):

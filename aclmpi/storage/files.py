@@ -131,6 +131,3 @@ def checksum(path: Path) -> str | None:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError:
         return None
-
-
-atomically, locked, writing = atomic_file, file_lock, explain_write_errors  # TEMPORARY

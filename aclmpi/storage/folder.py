@@ -130,14 +130,6 @@ class RunFolder:
             f"{self.path / name} is damaged: {reason}. Restore it from a copy, or run again."
         )
 
-    def constants(self) -> dict[str, Tensor]:  # TEMPORARY
-        return self.network_files._entries
-
-    def check_same(self, command: str, config: Config, data: dict[str, Any]) -> None:  # TEMPORARY
-        from aclmpi.storage.resuming import check_same_run
-
-        check_same_run(self, command, config, data)
-
 
 def _names_a_format(document: object) -> bool:
     if not isinstance(document, dict):
@@ -150,10 +142,8 @@ LEDGER = layout.LEDGER  # TEMPORARY
 
 
 def __getattr__(name: str) -> Any:  # TEMPORARY
-    from aclmpi.storage import claiming, resuming
+    from aclmpi.storage import claiming
 
-    if name in ("claim_folder", "default_path"):
-        return getattr(claiming, name)
-    if name in ("FREE_ON_RESUME", "config_changes", "with_stored_settings"):
-        return getattr(resuming, name)
+    if name == "claim_folder":
+        return claiming.claim_folder
     raise AttributeError(name)

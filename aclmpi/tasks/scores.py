@@ -76,7 +76,6 @@ class Scores:
         self.task = stored_task(encoding["labels"], encoding["target"])
         self.metrics = {metric.name: metric for metric in self.task.metrics}
         self.first = self.task.metrics[0]  # by which runs and seeds are compared
-        self.complete = True  # TEMPORARY
         self._records: dict[str, np.ndarray] = {}
 
     @property

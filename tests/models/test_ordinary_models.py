@@ -108,7 +108,9 @@ def test_torchvision_models_with_ways_of_their_own():
     assert old.keys() != dense.keys()
     assert all(torch.equal(dense[key], value) for key, value in found.state_dict().items())
 
-    one, other = (build_model(ModelConfig(name="mnasnet0_5"), (3, 32, 32), 3, s) for s in (0, 1))
+    one, other = (
+        build_model(ModelConfig(name="mnasnet0_5"), (3, 32, 32), 3, seed=s) for s in (0, 1)
+    )
     load_state(other, state_of(one))
     assert torch.equal(one.classifier[1].weight, other.classifier[1].weight)
 

@@ -212,6 +212,3 @@ def _test_rows(
         lines = [None] if origin.lines is None else origin.lines.tolist()
         for line in lines:
             yield names[origin.client], origin.file, line
-
-
-gathered_tests = gather_test_set  # TEMPORARY

@@ -173,6 +173,3 @@ def _check_same_records(replay: Replay, scored: Scored, method: str) -> None:
             "one did, so the run is not finished. Keep all that the model learns or draws "
             "at random in parameters and buffers (register_buffer), and train again."
         )
-
-
-keep_constants = store_fixed_tensors  # TEMPORARY
