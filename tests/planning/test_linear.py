@@ -6,7 +6,10 @@ import torch
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 from torch import nn
 
+from aclmpi.distributed.world import World
+from aclmpi.planning.linear.design import Priors, Rows
 from aclmpi.planning.linear.fitter import PriorTree, StopRule, fit_parameters, posterior_mode
+from aclmpi.planning.linear.model import FREE_INTERCEPTS, LinearModel
 
 CONVERGED = StopRule(max_iterations=500, relative_fall=1e-15, largest_gradient=1e-9)
 ROWS, INPUTS, PRECISION = 240, 4, 5.0
@@ -83,3 +86,45 @@ def test_some_parameters_of_a_module_reach_their_mode_and_the_others_stay():
     expected = np.linalg.solve(x.T @ x + 20 * np.eye(3), x.T @ (y - bias))
     np.testing.assert_allclose(layer.weight.detach()[0], expected, atol=1e-4)
     assert layer.bias.item() == bias
+
+
+class LogLink:
+    """All that a linear model asks of a task, for counts."""
+
+    width = 1
+
+    def offsets(self, counts):
+        return np.zeros(1, np.float32)
+
+    def losses(self, outputs, targets):
+        return outputs[:, 0].exp() - targets * outputs[:, 0] + torch.lgamma(targets + 1)
+
+    def curvatures(self, outputs, targets):
+        return outputs[:, 0].exp()
+
+
+@pytest.mark.parametrize("level", [-2.0, 0.0, 4.0])
+def test_the_hierarchical_model_takes_any_tasks_loss(level):
+    rng = np.random.default_rng(0)
+    clients = np.arange(ROWS) * 4 // ROWS
+    x = rng.standard_normal((ROWS, INPUTS))
+    y = rng.poisson(np.exp(level + x @ [0.5, -0.3, 0, 0.2] + clients / 4)).astype(float)
+    rows = Rows(x=x, y=torch.from_numpy(y), clients=clients, folds=np.zeros(ROWS, int))
+    linear = LinearModel(rows, np.ones((4, 1)), LogLink(), World())
+    one_group = np.zeros(4, int)
+    weights = linear.fit(one_group, Priors(shared=2.0, intercepts=5.0), stop=CONVERGED)
+
+    # With one group, the variances of everyone's weights and of the group's add up.
+    scaled_blocks = [
+        (x - x.mean(0)) * np.sqrt(1 / 2.0 + 1 / 2.0),
+        np.ones((ROWS, 1)) * np.sqrt(np.reciprocal(FREE_INTERCEPTS).sum()),
+        np.eye(4)[clients] * np.sqrt(1 / 5.0),
+    ]
+    design = np.hstack(scaled_blocks) * np.sqrt(PRECISION)
+    expected = design @ LIKELIHOODS["poisson"][-1].fit(design, y).coef_
+    found = linear.design.outputs(weights, one_group)[:, 0, 0]
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    as_in_a_run = linear.fit(one_group, Priors(shared=2.0, intercepts=5.0))
+    np.testing.assert_allclose(
+        linear.design.outputs(as_in_a_run, one_group)[:, 0, 0], found, atol=0.02
+    )

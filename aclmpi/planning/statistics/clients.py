@@ -46,6 +46,7 @@ class ClientStatistics:
 
     def __init__(
         self,
+        *,
         config: Config,
         federation: Federation,
         world: World,

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from aclmpi.data.features.encoding import Encoding
 from aclmpi.models.text import BagOfWords
+from aclmpi.planning.statistics import divergences
 from aclmpi.planning.statistics.clients import ClientStatistics
 from aclmpi.planning.statistics.noisy import NoisySums, noisy_divergence
 from aclmpi.privacy.budget import SUMMARIES, SUMMARY_WIDTH
@@ -23,19 +24,24 @@ WIDTH_SLACK = 1.1
 class PrivateStatistics(ClientStatistics):
     """Plans from the vault's releases. The federation has no training examples to read."""
 
-    def __init__(self, vault: Vault, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
+    def __init__(self, *, vault: Vault, **arguments: Any) -> None:
+        """The other `arguments` are those of `ClientStatistics`."""
+        super().__init__(**arguments)
         self._vault = vault
         self._released_sums: NoisySums | None = None
 
     def gather_divergence(self, name: str) -> np.ndarray:
-        if name == "label-js":  # the federation's label counts are noisy already
-            return super().gather_divergence(name)
-        sums = self.release_sums()
-        assert sums, "the budget has a share for any divergence that a method needs"
-        if not self.world.is_root:
-            return np.empty((0, 0))
-        return noisy_divergence(sums, name)
+        """Return a divergence of the noisy releases. Rank 0 has them all, so no row is sent."""
+        if name == "label-js":
+            counts = self.federation.label_counts
+            if self.world.is_root:
+                return divergences.fill_gaps(divergences.label_js(counts, counts))
+        else:
+            sums = self.release_sums()
+            assert sums, "the budget has a share for any divergence that a method needs"
+            if self.world.is_root:
+                return noisy_divergence(sums, name)
+        return np.empty((0, 0))
 
     def keep_profiles(self, method: str, groups: np.ndarray, divergence: str) -> None:
         """Keep nothing, since no client can join a private run."""
