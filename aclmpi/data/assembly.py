@@ -29,7 +29,7 @@ TARGET_AND_CLIENT_BYTES = 16
 COMPARED_ROWS = 256
 
 LABEL_COUNTS = Label("each client's training examples of each class or stratum", Content.COUNTS)
-FOLD_COUNTS = Label("each client's training examples in each fold", Content.COUNTS)
+FOLD_SIZES = Label("each client's number of training examples in each fold", Content.SIZES)
 DIGESTS = Label("a checksum of each client's examples", Content.STATISTIC)
 INPUT_BYTES = Label("the memory that one example takes", Content.PUBLIC)
 SOLE_INPUT = Label("a checksum of the inputs that all of a rank's examples share", Content.PER_ROW)
@@ -40,8 +40,10 @@ def federate(
 ) -> Federation:
     """Return the federation of all ranks' loaded clients. Every rank must call it.
 
-    If `fixed`, no rank can borrow another's clients.
+    If `fixed`, no rank can borrow another's clients. Nor can it where small counts are hidden.
     """
+    min_count = world.aggregator.min_count
+    fixed = fixed or min_count > 1
     mine = loaded.numbers_on(world.rank)
     owners = loaded.owners
     if config.evaluate == "validation" and not loaded.validation:
@@ -55,6 +57,7 @@ def federate(
     strata = _count_by_slot(task.strata(train.y), train.starts, task.stratum_count)
     label_counts = world.aggregator.by_client(LABEL_COUNTS, strata, owners)
     folds = _count_by_slot(train.folds, train.starts, FOLDS + 1)
+    sizes = collect_sizes(train, owners, world)
     test_sizes = collect_sizes(test, owners, world)
     check_inputs(config, common.shape, test_sizes)
 
@@ -69,28 +72,29 @@ def federate(
         reader=loaded.reader,
         target=task.stored(),
     )
-    sample = train.x[sample_rows(train.starts, int(label_counts.sum()))]
+    sample = train.x[sample_rows(train.starts, int(sizes.sum()))]
     input_bytes = max(world.aggregator.collect(INPUT_BYTES, train.x[:1].nbytes))
     return Federation(
         names=loaded.names,
         owners=owners,
         movable=np.full(len(loaded.names), not fixed) & loaded.movable,
-        sizes=label_counts.sum(1),
+        sizes=sizes,
         test_sizes=test_sizes,
         label_counts=label_counts,
-        fold_counts=world.aggregator.by_client(FOLD_COUNTS, folds, owners),
+        fold_counts=world.aggregator.by_client(FOLD_SIZES, folds, owners),
         digests=_collect_digests(train, test, encoding, owners, world),
         true_groups=loaded.true_groups,
         encoding=encoding,
         example_bytes=input_bytes + TARGET_AND_CLIENT_BYTES,
         usual=find_usual_ranges(sample, encoding, world),
         notes=loaded.notes + _warnings(loaded.names, test_sizes, train.x, world),
+        min_count=min_count,
         mine=mine,
         train=train,
         test=test,
         split_keys=[client.split_keys for client in loaded.clients],
         test_split_keys=[client.test_split_keys for client in loaded.clients],
-        tested=loaded.tested if config.evaluate == "test" else [],
+        tested=loaded.tested if config.evaluate == "test" and min_count == 1 else [],
         local_notes=loaded.local_notes,
         read=None if fixed or world.size == 1 else builder.read,
         read_seconds=loaded.read.seconds,
@@ -150,18 +154,20 @@ def _collect_digests(
     input_count = encoding.shape[0] - feature_count
 
     own = np.zeros((len(train.sizes), DIGEST_BYTES), np.uint8)
-    for slot, row in enumerate(own):
-        row[:] = np.frombuffer(digest_client(train, test, slot, input_count=input_count), np.uint8)
+    # The digest of very few rows would be a hash of a row, so it stays zero.
+    for slot in np.flatnonzero(train.sizes + test.sizes >= world.aggregator.min_count).tolist():
+        digest = digest_client(train, test, slot, input_count=input_count)
+        own[slot] = np.frombuffer(digest, np.uint8)
     return [row.tobytes().hex() for row in world.aggregator.by_client(DIGESTS, own, owners)]
 
 
 def _warnings(names: list[str], test_sizes: np.ndarray, x: np.ndarray, world: World) -> list[str]:
     """Return notes on data that can be trained on, but is hardly what the user meant."""
     notes = []
-    untested = [names[number] for number in np.flatnonzero(test_sizes == 0)]
+    untested = [names[number] for number in np.flatnonzero(test_sizes < world.aggregator.min_count)]
     if untested:
         notes.append(f"Trained but not scored, for want of test examples: {listing(untested)}.")
-    if _all_inputs_are_alike(x, world):
+    if world.aggregator.permits(SOLE_INPUT) and _all_inputs_are_alike(x, world):
         notes.append(
             "Every training example has the same inputs, so they say nothing: only how often each "
             "target occurs can be learnt."

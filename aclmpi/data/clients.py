@@ -36,12 +36,15 @@ class TextEncoder(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class SourceOverrides:
-    """What a backbone or privacy asks a source to use in place of its own choices."""
+    """What a backbone or a guard on the rows asks a source to use in place of its own choices."""
 
     text: TextEncoder | None = None  # in place of a vocabulary
     framing: Framing | None = None  # of image files, in place of stretching to `data.image_size`
     schema: Schema | None = None  # in place of classes and ranges that are read from the data
-    private: bool = False  # whether the test split must not look at the targets
+    # Under privacy, how a row is read and split must depend on no other row, nor on its position.
+    private: bool = False
+    # Under privacy or disclosure, nothing about a single row may be sent, or put in a note.
+    guards_rows: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,7 @@
-"""What all clients' examples must have in common: one shape, and one list of classes.
+"""What all clients' examples must have in common: one shape, and one list of classes."""
 
-All that is sent here is public by assumption, so private runs take the same steps.
-"""
-
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +10,13 @@ import numpy as np
 from aclmpi.config import DataConfig
 from aclmpi.data.clients import Client, LoadedClients
 from aclmpi.data.examples import Examples, concatenate_examples
+from aclmpi.data.features.vocabulary import name_frequent
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
 from aclmpi.tasks.classification import MAX_CLASSES
 
 INPUT_SHAPES = Label("the shape of a client's examples", Content.PUBLIC)
-CLASSES_SEEN = Label("the classes that occur on a rank", Content.SCHEMA)
 CLIENT_SIZES = Label("each client's exact number of training or test examples", Content.SIZES)
 
 
@@ -82,6 +81,17 @@ def check_inputs(config: DataConfig, shape: tuple[int, ...], test_sizes: np.ndar
         )
 
 
+def check_classes_are_named(unnamed: Collection[Any], min_count: int) -> None:
+    """Refuse classes that are so rare that no client may name them. Call it in an agreement."""
+    if unnamed:
+        names = listing(sorted(map(str, unnamed)))
+        raise InputError(
+            f"No client has {min_count} examples of the class {names}, "
+            "so disclosure.min_count lets none name it. Merge or remove such classes; or if they "
+            "are numbers to predict, set data.task."
+        )
+
+
 def mixed_labels_error() -> InputError:
     """Return the error for clients whose labels cannot be put in one list."""
     return InputError("Some clients' labels are text and others' numbers. Use one kind.")
@@ -109,14 +119,28 @@ def _agree_on_shape(clients: list[Client], names: list[str], world: World) -> tu
 
 
 def _agree_on_labels(clients: list[Client], world: World) -> list[Any]:
-    """Return, in order, every label that any client has for training or for testing."""
-    own = set()
-    for client in clients:
-        for y in (client.y_train, client.y_test):
-            # One more than the limit is enough for the task to refuse them.
-            own.update(np.unique(y)[: MAX_CLASSES + 1].tolist())
-    labels = set().union(*world.aggregator.collect(CLASSES_SEEN, own))
+    """Return, in order, every label that any client names, of its training or its test examples.
+
+    A client names all its labels, unless the aggregator hides small counts.
+    """
+    counts_by_client = [_count_labels(client) for client in clients]
+    labels = set(name_frequent(counts_by_client, world))
     texts = {label for label in labels if isinstance(label, str)}
     if texts and texts != labels:
         raise mixed_labels_error()
+
+    if world.aggregator.min_count > 1:
+        with world.agreement():
+            for counts in counts_by_client:
+                check_classes_are_named(counts.keys() - labels, world.aggregator.min_count)
     return sorted(labels)
+
+
+def _count_labels(client: Client) -> Counter[Any]:
+    counts: Counter[Any] = Counter()
+    for y in (client.y_train, client.y_test):
+        labels, uses = np.unique(y, return_counts=True)
+        # One more than the limit is enough for the task to refuse them.
+        kept = slice(MAX_CLASSES + 1)
+        counts.update(dict(zip(labels[kept].tolist(), uses[kept].tolist(), strict=True)))
+    return counts

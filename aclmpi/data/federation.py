@@ -21,9 +21,11 @@ class Federation:
     names: list[str]
     owners: np.ndarray  # the rank that loaded it
     movable: np.ndarray  # whether the other ranks may read it too
-    sizes: np.ndarray  # its number of training examples
+    sizes: np.ndarray  # its number of training examples; see `shown_sizes`
     test_sizes: np.ndarray
-    label_counts: np.ndarray  # (clients, classes or strata), of training examples
+    label_counts: (
+        np.ndarray
+    )  # (clients, classes or strata), of training examples; small ones rounded
     fold_counts: np.ndarray  # (clients, FOLDS + 1), of training examples
     digests: list[str]  # by which a resumed run or another rank knows its examples again
     true_groups: np.ndarray | None  # its planted group, in a simulation
@@ -33,6 +35,7 @@ class Federation:
     example_bytes: int  # the memory that one example takes
     usual: dict[str, list[float]]  # the inputs' usual ranges; see features/drift.py
     notes: list[str]  # for the user
+    min_count: int = 1  # `disclosure.min_count`: no smaller count may be stored or printed
     public: np.ndarray | None = None  # inputs that belong to no client, for FedHeNN's alignment
 
     # This rank's own.
@@ -47,6 +50,20 @@ class Federation:
     # Reads the training and test examples of further clients. None where nothing can move.
     read: Callable[[np.ndarray], tuple[Examples, Examples]] | None
     read_seconds: float  # that this rank took to read its own clients
+
+    @property
+    def shown_sizes(self) -> np.ndarray:
+        """The clients' training sizes as they may be stored or printed.
+
+        Where small counts are hidden, these are sums of the rounded label counts. An exact size
+        would give a rounded count away, as the difference.
+        """
+        return self.sizes if self.min_count == 1 else self.label_counts.sum(1)
+
+    @property
+    def shown_test_sizes(self) -> np.ndarray:
+        """The test sizes as they may be stored or printed: 0 where too few to be scored."""
+        return np.where(self.test_sizes < self.min_count, 0, self.test_sizes)
 
     def borrow(self, clients: np.ndarray) -> None:
         """Hold these clients too, by reading them from the source. Planning must be over."""
@@ -71,7 +88,7 @@ class Federation:
         return {
             "clients": self.names,
             "label_counts": self.label_counts.tolist(),
-            "test_sizes": self.test_sizes.tolist(),
+            "test_sizes": self.shown_test_sizes.tolist(),
             "digests": self.digests,
             "public": None if self.public is None else digest_arrays(self.public).hex(),
             "encoding": asdict(self.encoding),

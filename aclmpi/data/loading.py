@@ -8,6 +8,7 @@ from typing import cast
 from aclmpi.config import DataConfig
 from aclmpi.data.assembly import federate
 from aclmpi.data.clients import LoadedClients, SourceModule, SourceOverrides
+from aclmpi.data.expected import check_expected_clients
 from aclmpi.data.features.backbone import Backbone
 from aclmpi.data.features.encoding import Encoding, NewData
 from aclmpi.data.features.extraction import (
@@ -19,6 +20,7 @@ from aclmpi.data.features.extraction import (
 from aclmpi.data.federation import Federation
 from aclmpi.data.schema import Schema
 from aclmpi.distributed.world import World
+from aclmpi.errors import listing
 
 
 def load_federation(
@@ -48,19 +50,28 @@ def load_clients(
 
     Every rank must call it.
     """
-    source = _import_source(config)
-    overrides = replace(_backbone_overrides(backbone), schema=schema, private=private)
-    if backbone is None:
-        return source.load(config, seed, world, overrides)
+    guards_rows = private or world.aggregator.min_count > 1
+    overrides = replace(
+        _backbone_overrides(backbone), schema=schema, private=private, guards_rows=guards_rows
+    )
+    if backbone:
+        # Other ranks may see the cache, so guarded examples' features stay out of it.
+        backbone.caches = config.about_source.dealt or not guards_rows
+        backbone.isolates_texts = private
 
-    # Other ranks may see the cache, so private examples' features stay out of it.
-    backbone.caches = not private or config.about_source.dealt
-    loaded = source.load(config, seed, world, overrides)  # which encodes any texts as it reads
-    if not backbone.for_text:
-        backbone.set_levels(loaded.levels or find_pixel_levels(loaded.clients, world))
+    loaded = _import_source(config).load(config, seed, world, overrides)
+    check_expected_clients(loaded.names, config)
+    if private:
+        loaded = _with_note_on_empty_clients(loaded, world.rank)
+    if backbone is None:
+        return loaded
+
+    if not backbone.for_text:  # a source encodes texts as it reads them
+        levels = loaded.levels or find_pixel_levels(loaded.clients, world, coarse=guards_rows)
+        backbone.set_levels(levels)
         loaded = with_image_features(loaded, backbone, world)
     loaded = with_backbone_record(loaded, backbone)
-    if private:
+    if guards_rows:
         return loaded
     return loaded.with_note(describe_extraction(backbone, world))
 
@@ -74,6 +85,16 @@ def read_new(
     if backbone and not backbone.for_text:
         return replace(data, x=backbone.encode(data.x))
     return data
+
+
+def _with_note_on_empty_clients(loaded: LoadedClients, rank: int) -> LoadedClients:
+    """Tell this rank alone of its clients without training examples. Privacy lets them pass."""
+    own = zip(loaded.numbers_on(rank), loaded.clients, strict=True)
+    empty = [loaded.names[number] for number, client in own if len(client.y_train) == 0]
+    if not empty:
+        return loaded
+    note = f"Warning: there are no training examples of {listing(empty)}."
+    return replace(loaded, local_notes=[*loaded.local_notes, note])
 
 
 def _import_source(config: DataConfig) -> SourceModule:

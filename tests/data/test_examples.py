@@ -54,7 +54,7 @@ def test_the_random_streams_of_folds_and_test_rows_are_those_of_stored_runs():
         4,
         0,
     ]
-    tested = choose_test_examples(y, "oslo", share=0.25, seed=0, private=False)
+    tested = choose_test_examples(y, "oslo", share=0.25, seed=0)
     assert np.flatnonzero(tested).tolist() == [9, 10, 11]
 
 

@@ -44,6 +44,9 @@ class Backbone:
         self.device = device
         self.for_text: bool = stored["takes"] == "text"
         self.caches = False  # whether `encode` looks in the feature cache, and adds to it
+        # Whether each text is a batch of its own. Padding to another's length can change a text's
+        # features, as in a model that pads in front. Images in one batch never affect each other.
+        self.isolates_texts = False
         # What `encode` has done so far, for a note to the user.
         self.computed_count = 0
         self.known_count = 0
@@ -125,7 +128,7 @@ class Backbone:
 
     def _batch_size(self) -> int:
         if self.framing is None:
-            return BATCH_TEXTS
+            return 1 if self.isolates_texts else BATCH_TEXTS
         return max(MIN_BATCH_IMAGES, BATCH_PIXELS[self.device.type] // self.framing.side**2)
 
     def _trial_example(self) -> str | np.ndarray:

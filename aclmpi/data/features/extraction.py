@@ -1,5 +1,6 @@
 """Replacing loaded clients' images by a backbone's features. A source does so for its texts."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from aclmpi.errors import InputError
 
 # Pixels are taken to run up to 255 only if the brightest is at least this.
 MIN_BYTE_PEAK = 64
+COARSE_BITS = 3
 
 PIXEL_RANGE = Label("the darkest and the brightest pixel", Content.SCHEMA)
 IMAGE_SHAPE = Label("the shape of an image", Content.PUBLIC)
@@ -21,13 +23,18 @@ EXTRACTION_COUNTS = Label("examples whose features were computed, or known", Con
 EXTRACTION_TIME = Label("the time that features took, and whether they were kept", Content.PUBLIC)
 
 
-def find_pixel_levels(clients: list[Client], world: World) -> Range:
+def find_pixel_levels(clients: list[Client], world: World, *, coarse: bool = False) -> Range:
     """Return the pixel values of black and white. Every rank must call it.
 
     They are 0 and 1, or 0 and 255, where the training images suit those, and else their extremes.
+    If `coarse`, those are rounded outwards before they are sent, so they are no image's own.
     """
-    own_low = min((float(client.x_train.min()) for client in clients), default=np.inf)
-    own_high = max((float(client.x_train.max()) for client in clients), default=-np.inf)
+    images = [client.x_train for client in clients if len(client.x_train)]
+    own_low = min((float(x.min()) for x in images), default=np.inf)
+    own_high = max((float(x.max()) for x in images), default=-np.inf)
+    if coarse and images:
+        own_low = -_round_up(-own_low)
+        own_high = _round_up(own_high)
     negated_low, high = world.aggregator.max(PIXEL_RANGE, np.array([-own_low, own_high])).tolist()
     low = -negated_low
 
@@ -85,6 +92,13 @@ def describe_extraction(backbone: Backbone, world: World) -> str:
     if unwritable:
         note += f" They cannot be kept in {data_home()}; set ACLMPI_DATA."
     return note
+
+
+def _round_up(level: float) -> float:
+    """Round a pixel value up to COARSE_BITS significant bits. A byte stays a byte."""
+    mantissa, exponent = math.frexp(level)
+    rounded = math.ldexp(math.ceil(mantissa * 2**COARSE_BITS), exponent - COARSE_BITS)
+    return min(rounded, 255.0) if level <= 255 else rounded
 
 
 def _check_images(x: np.ndarray) -> None:

@@ -1,5 +1,6 @@
 """From texts to rows of token numbers, by a vocabulary that the ranks agree on."""
 
+import itertools
 import re
 import zlib
 from collections import Counter
@@ -37,6 +38,8 @@ HASH_COUNTS = Label(
 FREQUENT_COUNTS = Label(
     "the frequent words or categories, with exact counts", Content.COUNTS, despite_privacy=True
 )
+ROW_COUNTS = Label("counts of rows by word or category", Content.COUNTS)
+NAMED_ENTRIES = Label("the words, categories or classes that clients name", Content.SCHEMA)
 
 Entry = TypeVar("Entry")
 
@@ -76,6 +79,63 @@ class Vocabulary:
     @cached_property
     def _numbers(self) -> dict[str, int]:
         return {word: number for number, word in enumerate(self.words, FIRST_WORD)}
+
+
+def learn_client_vocabulary(
+    texts_by_client: Iterable[Iterable[str]], length: int | None, world: World
+) -> Vocabulary:
+    """Return a vocabulary for all ranks' training texts. Every rank must call it.
+
+    Without a `length`, that of the longest text is taken. Where the rows are guarded, no word is
+    counted across clients: each client names the words that are common in its own texts.
+    """
+    if world.aggregator.permits(ROW_COUNTS) and world.aggregator.min_count == 1:
+        return learn_vocabulary(itertools.chain.from_iterable(texts_by_client), length, world)
+
+    counts_by_client = []
+    longest = 1
+    for texts in texts_by_client:
+        texts_with_word: Counter[str] = Counter()
+        for text in texts:
+            tokens = tokenize(text)[: length or MAX_LENGTH]
+            texts_with_word.update(set(tokens))  # one text cannot make a word common
+            longest = max(longest, len(tokens))
+        counts_by_client.append(texts_with_word)
+
+    namers = name_frequent(counts_by_client, world, min_uses=MIN_USES)
+    commonest_first = sorted(namers, key=lambda word: (-namers[word], word))
+    if length is None:
+        power_of_two = 1 << (longest - 1).bit_length()  # so that it is no one text's length
+        length = int(world.aggregator.max(LONGEST_TEXT, np.array([power_of_two]))[0])
+    # In alphabetical order, the stored words do not tell how many clients named each.
+    return Vocabulary(sorted(commonest_first[:MAX_WORDS]), length)
+
+
+def name_frequent(
+    counts_by_client: Iterable[Counter[Entry]],
+    world: World,
+    *,
+    min_uses: int = 1,
+    word_of: Callable[[Entry], str] = str,
+) -> Counter[Entry]:
+    """Return how many clients of all ranks name each entry. Every rank must call it.
+
+    A client names the entries whose word it uses `min_uses` times, and no fewer than the
+    aggregator's `min_count`. No count of rows is sent, and the rank count makes no difference.
+    """
+    threshold = max(min_uses, world.aggregator.min_count)
+    own: Counter[Entry] = Counter()
+    for counts in counts_by_client:
+        uses: Counter[str] = Counter()
+        for entry, count in counts.items():
+            uses[word_of(entry)] += count
+        own.update(entry for entry in counts if uses[word_of(entry)] >= threshold)
+
+    # The order in which entries were met would tell of the rows, so it is not sent.
+    namers: Counter[Entry] = Counter()
+    for named in world.aggregator.collect(NAMED_ENTRIES, sorted(own.items(), key=repr)):
+        namers.update(dict(named))
+    return Counter(dict(sorted(namers.items(), key=repr)))
 
 
 def learn_vocabulary(texts: Iterable[str], length: int | None, world: World) -> Vocabulary:

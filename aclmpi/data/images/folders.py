@@ -27,6 +27,9 @@ SUFFIXES = (
     ".pgm",
 )
 
+# The names of the folders on the way to an image, but for its client's own.
+Route = tuple[str, ...]
+
 
 class SplitSide(IntEnum):
     """A side of a split. Of those that a client has, the last one is for testing."""
@@ -69,33 +72,61 @@ def find_client_folders(root: Path) -> dict[str, list[Path]]:
     return by_client
 
 
-def list_images(folders: list[Path], root: Path | None = None) -> ImageList:
-    """Return the images in one client's folders. A split above the clients begins at `root`."""
+def list_images(
+    folders: list[Path], root: Path | None = None, *, private: bool = False
+) -> ImageList:
+    """Return the images in one client's folders. A split above the clients begins at `root`.
+
+    The layout follows from where the images are. In a `private` run it follows from the folders
+    that exist, so that no image decides how another is read, and there may be no images at all.
+    """
     files = []
-    routes = []  # the folders on the way to each file, but for the client's own
+    routes = []
     for folder in folders:
-        above = folder.relative_to(root).parts[:-1] if root else ()
         for file in filter(is_image, files_below(folder)):
-            below = file.relative_to(folder).parts[:-1]
             files.append(file)
-            routes.append([*above, *below])
-    if not files:
+            routes.append(_route(file.parent, folder, root))
+    if not files and not private:
         raise InputError(f"{folders[0]} holds no images. Arrange the images as client/class/file.")
 
+    layout = routes
+    if private:
+        layout = [_route(end, folder, root) for folder in folders for end in _innermost(folder)]
+    depth = _find_split_depth(layout, folders[0])
+
     is_test = None
-    depth = _find_split_depth(routes, folders[0])
     if depth is not None:
-        is_test = _mark_test_images([route[depth] for route in routes])
-        for route in routes:
-            del route[depth]
+        sides = _sides_at(depth, files, routes)
+        # Beside a test folder, validation images train; without one, they take its place.
+        last_side = max(_side_of(name) or SplitSide.TRAIN for name in _names_at(layout, depth))
+        if last_side != SplitSide.TRAIN:
+            is_test = sides == last_side
+        routes = [route[:depth] + route[depth + 1 :] for route in routes]
 
     for file, route in zip(files, routes, strict=True):
         if not route:
-            raise InputError(
-                f"{file} is in no class folder. Arrange the images as "
-                "client/class/file, with train and test folders at any of those levels if you like."
-            )
+            raise _misplaced_image_error(file, "class folder")
     return ImageList(files=files, classes=[route[0] for route in routes], is_test=is_test)
+
+
+def _route(folder: Path, client_folder: Path, root: Path | None) -> Route:
+    above = client_folder.relative_to(root).parts[:-1] if root else ()
+    return (*above, *folder.relative_to(client_folder).parts)
+
+
+def _innermost(folder: Path, levels: int = 2) -> list[Path]:
+    """Return the folders that have none in them, or lie `levels` down: a class's, or a side's."""
+    subfolders = _subfolders(folder) if levels else []
+    if not subfolders:
+        return [folder]
+    return [end for subfolder in subfolders for end in _innermost(subfolder, levels - 1)]
+
+
+def _misplaced_image_error(file: Path, lacking: str) -> InputError:
+    return InputError(
+        f"{file} is in no {lacking}. Arrange the images as "
+        "client/class/file, with train and test folders at any of those levels if you like."
+    )
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -125,7 +156,7 @@ def _is_split(names: set[str], where: Path) -> bool:
     return bool(sides) and not others
 
 
-def _find_split_depth(routes: list[list[str]], where: Path) -> int | None:
+def _find_split_depth(routes: list[Route], where: Path) -> int | None:
     """Return the depth of the split's folders: 0 above the classes, 1 below them, or None."""
     top_names = _names_at(routes, 0)
     # A lone folder called train, with images right in it, is a class.
@@ -138,18 +169,18 @@ def _find_split_depth(routes: list[list[str]], where: Path) -> int | None:
     return None
 
 
-def _names_at(routes: list[list[str]], depth: int) -> set[str]:
+def _names_at(routes: list[Route], depth: int) -> set[str]:
     """Return the folders' names at a depth, with '.' for images that lie higher up."""
     return {route[depth] if len(route) > depth else "." for route in routes}
 
 
-def _mark_test_images(side_folders: list[str]) -> np.ndarray | None:
-    """Return whether each image is for testing, or None if all are in a training folder.
-
-    Beside a test folder, validation images are for training; without one, they take its place.
-    """
-    side_of_folder = {name: _side_of(name) for name in set(side_folders)}
-    sides = np.array([side_of_folder[name] for name in side_folders])
-    if sides.max() == SplitSide.TRAIN:
-        return None
-    return sides == sides.max()
+def _sides_at(depth: int, files: list[Path], routes: list[Route]) -> np.ndarray:
+    """Return each image's side of a split whose folders are at this depth."""
+    side_of_folder = {name: _side_of(name) for name in _names_at(routes, depth)}
+    sides = []
+    for file, route in zip(files, routes, strict=True):
+        side = side_of_folder[route[depth]] if len(route) > depth else None
+        if side is None:
+            raise _misplaced_image_error(file, "folder for training or testing")
+        sides.append(side)
+    return np.array(sides, np.int64)

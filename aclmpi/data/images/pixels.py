@@ -85,7 +85,7 @@ def read_images(
 
 
 def _unreadable_images_error(faults: dict[Path, _UnreadableImage]) -> InputError:
-    """Return the error that names the files. Every rank is told it, with their paths."""
+    """Return the error that names the files. A sealed world keeps it on this rank."""
     named = listing((f"{path} ({fault})" for path, fault in faults.items()), MAX_NAMED_FILES)
     return InputError(f"Cannot read the image {named}. Replace or remove it.")
 

@@ -1,12 +1,13 @@
 """`source: images`: folders of the form client/class/file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from aclmpi.config import DataConfig
 from aclmpi.data.clients import Client, LoadedClients, Reader, SourceOverrides, TestOrigin
+from aclmpi.data.common_format import check_classes_are_named
 from aclmpi.data.features.encoding import Encoding, NewData
 from aclmpi.data.images.folders import (
     SUFFIXES,
@@ -16,6 +17,7 @@ from aclmpi.data.images.folders import (
     list_images,
 )
 from aclmpi.data.images.pixels import (
+    MAX_UNIT_PEAK,
     NO_FLOATS,
     WHITE,
     choose_float_factor,
@@ -25,12 +27,14 @@ from aclmpi.data.images.pixels import (
 from aclmpi.data.images.targets import agree_on_classes, number_classes, parse_folder_numbers
 from aclmpi.data.names import value_key
 from aclmpi.data.partitioning.holdout import choose_test_examples
+from aclmpi.data.partitioning.secret_split import SplitSecret, load_split_secret
 from aclmpi.data.schema import Schema
 from aclmpi.data.sources.folders import ClientEntry, files_below, place_clients
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
 from aclmpi.memory import check_room
+from aclmpi.storage.files import checksum
 from aclmpi.tasks.registry import configured_task, inferred_task
 from aclmpi.tasks.task import Task
 
@@ -39,7 +43,7 @@ MAX_BYTES_A_RANK = 2**33
 COPIES = 3
 MAX_NAMED_FILES = 3
 
-FLOAT_PEAK = Label("the largest floating-point pixel", Content.SCHEMA)
+FLOAT_RANGE = Label("whether there are floating-point pixels, and any above 2", Content.SCHEMA)
 IMAGE_COUNT = Label("a rank's number of images", Content.SIZES)
 SKIPPED_FILES = Label("the paths of files that are no images", Content.PER_ROW)
 SPLIT_CLIENT_COUNT = Label("how many clients have folders for testing", Content.PUBLIC)
@@ -50,6 +54,7 @@ def load(config: DataConfig, seed: int, world: World, overrides: SourceOverrides
     assert config.path
     root = config.path
     schema = overrides.schema
+    private = overrides.private
     task = configured_task(config) or inferred_task(from_numbers=False)
     if schema:
         schema.require({"y": "the classes" if task.has_classes else "[lowest, highest]"})
@@ -58,15 +63,16 @@ def load(config: DataConfig, seed: int, world: World, overrides: SourceOverrides
     own_names = [placement.names[number] for number in placement.mine]
     with world.agreement():
         folders = find_client_folders(root)
-        own_images = [list_images(folders[name], root) for name in own_names]
+        own_images = [list_images(folders[name], root, private=private) for name in own_names]
+        secret = load_split_secret(seed) if private else None
 
     files = [file for images in own_images for file in images.files]
     float_factor = _agree_on_float_factor(files, schema, world)
-    on_host = sum(world.aggregator.collect_on_host(IMAGE_COUNT, len(files)))
+    on_host = _count_on_host(len(files), world)
     with world.agreement():
         has_floats = float_factor is not None and not schema
         _check_room(len(files), on_host, side=_side(config, overrides), has_floats=has_floats)
-    classes, class_notes = _find_classes(own_images, task, config, schema, world)
+    classes, class_notes = _find_classes(own_images, task, config, overrides, world)
 
     source = _ImageClients(
         names=placement.names,
@@ -77,16 +83,16 @@ def load(config: DataConfig, seed: int, world: World, overrides: SourceOverrides
         config=config,
         overrides=overrides,
         seed=seed,
+        secret=secret,
+        min_count=world.aggregator.min_count,
     )
     read = Reader(source.read_clients)
     with world.agreement():
         clients = read(placement.mine)
+        own_folders = [folder for name in own_names for folder in folders[name]]
+        skipped = _find_other_files(own_folders, root)
 
-    own_folders = [folder for name in own_names for folder in folders[name]]
-    notes = _skipped_files_notes(own_folders, root, world)
-    notes += class_notes
-    notes += _given_split_notes(own_images, len(placement.names), world)
-    return LoadedClients(
+    loaded = LoadedClients(
         names=placement.names,
         owners=placement.owners,
         clients=clients,
@@ -97,9 +103,15 @@ def load(config: DataConfig, seed: int, world: World, overrides: SourceOverrides
         levels=(0, WHITE) if schema else None,
         ends=schema.needed_range("y") if schema and not task.has_classes else None,
         reader={} if float_factor is None else {"float_factor": float_factor},
-        notes=notes,
-        tested=source.test_origins(placement.mine, own_images, root),
+        notes=class_notes,
+        split_fingerprint=secret.fingerprint if secret else None,
     )
+    split_count = sum(images.is_test is not None for images in own_images)
+    if overrides.guards_rows:
+        notes = _skipped_files_notes(skipped) + _given_split_notes(split_count, len(clients))
+        return replace(loaded, local_notes=notes)
+    loaded = replace(loaded, tested=source.test_origins(placement.mine, own_images, root))
+    return _with_everyones_notes(loaded, skipped, split_count, world)
 
 
 def read_new(
@@ -138,6 +150,8 @@ class _ImageClients:
     config: DataConfig
     overrides: SourceOverrides
     seed: int
+    secret: SplitSecret | None  # under privacy
+    min_count: int  # of a class at a client that names it
 
     def read_clients(self, numbers: np.ndarray) -> list[Client]:
         """Read and split the images of the clients with these numbers."""
@@ -157,7 +171,7 @@ class _ImageClients:
         return origins
 
     def _read_client(self, name: str) -> Client:
-        images = list_images(self.folders[name], self.config.path)
+        images = list_images(self.folders[name], self.config.path, private=self.overrides.private)
         y = self._targets(name, images)
         is_test = self._choose_test_images(name, images, y)
         x = read_images(
@@ -172,26 +186,30 @@ class _ImageClients:
         if not self.task.has_classes:
             return parse_folder_numbers(images.classes, self.task)
         y = number_classes(images.classes, self.classes, match_case=self.config.match_case)
-        if (y < 0).any():
+        unknown = {images.classes[index] for index in np.flatnonzero(y < 0)}
+        if unknown and self.overrides.schema:
             raise InputError(f"Client '{name}' has a class that privacy.schema lacks. List it.")
+        check_classes_are_named(unknown, self.min_count)
         return y
 
     def _choose_test_images(self, name: str, images: ImageList, y: np.ndarray) -> np.ndarray:
         """Return a mask of a client's test images: as its folders say, or else drawn."""
-        if images.is_test is None:
-            return choose_test_examples(
-                y,
-                value_key(name),
-                share=self.config.test_share,
-                seed=self.seed,
-                private=self.overrides.private,
-            )
-        if images.is_test.all():
-            raise InputError(
-                f"Client '{name}' has no train folder. Give it one; or leave it "
-                "out, and add it later with 'aclmpi join'."
-            )
-        return images.is_test
+        share = self.config.test_share
+        if images.is_test is not None:
+            if images.is_test.all() and not self.overrides.private:
+                raise InputError(
+                    f"Client '{name}' has no train folder. Give it one; or leave it "
+                    "out, and add it later with 'aclmpi join'."
+                )
+            return images.is_test
+        if self.secret is None:
+            return choose_test_examples(y, value_key(name), share=share, seed=self.seed)
+        # By content and not by path, since one more image may renumber the other files.
+        contents = (
+            f"{checksum(file)} {folder_name}".encode(errors="backslashreplace")
+            for file, folder_name in zip(images.files, images.classes, strict=True)
+        )
+        return self.secret.coins(value_key(name), contents) < share
 
 
 def _scan(root: Path) -> list[ClientEntry]:
@@ -213,25 +231,38 @@ def _agree_on_float_factor(files: list[Path], schema: Schema | None, world: Worl
     if schema:
         # No range may be read from the pixels, so they are taken to run from 0 to 1.
         return choose_float_factor(peak=1.0)
-    peak = float(world.aggregator.max(FLOAT_PEAK, np.array([find_float_peak(files)]))[0])
+    # The peak is one image's own, so only its kind is sent: none, up to about 1, or beyond that.
+    own_peak = find_float_peak(files)
+    if own_peak != NO_FLOATS:
+        own_peak = MAX_UNIT_PEAK if own_peak <= MAX_UNIT_PEAK else np.inf
+    peak = float(world.aggregator.max(FLOAT_RANGE, np.array([own_peak]))[0])
     return None if peak == NO_FLOATS else choose_float_factor(peak)
+
+
+def _count_on_host(own_count: int, world: World) -> int:
+    """Return the images of all ranks on this host, or just this rank's if sizes are secret."""
+    if not world.aggregator.permits(IMAGE_COUNT):
+        return own_count
+    return sum(world.aggregator.collect_on_host(IMAGE_COUNT, own_count))
 
 
 def _find_classes(
     own_images: list[ImageList],
     task: type[Task],
     config: DataConfig,
-    schema: Schema | None,
+    overrides: SourceOverrides,
     world: World,
 ) -> tuple[list[str], list[str]]:
     """Return the classes, from the schema or else from all ranks' folders, and notes on them."""
     if not task.has_classes:
         return [], []
-    if schema:
-        declared = schema.classes("y", match_case=config.match_case)
+    if overrides.schema:
+        declared = overrides.schema.classes("y", match_case=config.match_case)
         return [str(label) for label in declared.labels], []
-    folder_names = [name for images in own_images for name in images.classes]
-    return agree_on_classes(folder_names, world, match_case=config.match_case)
+    names_by_client = [images.classes for images in own_images]
+    return agree_on_classes(
+        names_by_client, world, match_case=config.match_case, guards_rows=overrides.guards_rows
+    )
 
 
 def _new_targets(
@@ -249,23 +280,31 @@ def _new_targets(
     return y
 
 
-def _skipped_files_notes(own_folders: list[Path], root: Path, world: World) -> list[str]:
-    """Return a note that names all ranks' files that are no images, if they may be named."""
-    if not world.aggregator.permits(SKIPPED_FILES):
-        return []
-    files = (file for folder in own_folders for file in files_below(folder))
-    own = [str(file.relative_to(root)) for file in files if not is_image(file)]
-    by_rank = world.aggregator.collect(SKIPPED_FILES, own)
-    skipped = sorted(name for names in by_rank for name in names)
+def _find_other_files(folders: list[Path], root: Path) -> list[str]:
+    """Return the paths, from `root`, of the files in these folders that are no images."""
+    files = (file for folder in folders for file in files_below(folder))
+    return [str(file.relative_to(root)) for file in files if not is_image(file)]
+
+
+def _with_everyones_notes(
+    loaded: LoadedClients, own_skipped: list[str], own_split_count: int, world: World
+) -> LoadedClients:
+    """Return the clients with notes on all ranks' skipped files and given splits."""
+    skipped_by_rank = world.aggregator.collect(SKIPPED_FILES, own_skipped)
+    skipped = [path for paths in skipped_by_rank for path in paths]
+    split_count = sum(world.aggregator.collect(SPLIT_CLIENT_COUNT, own_split_count))
+    split_notes = _given_split_notes(split_count, len(loaded.names))
+    return replace(loaded, notes=_skipped_files_notes(skipped) + loaded.notes + split_notes)
+
+
+def _skipped_files_notes(skipped: list[str]) -> list[str]:
     if not skipped:
         return []
-    return [f"Skipped, as not images: {listing(skipped, MAX_NAMED_FILES)}."]
+    return [f"Skipped, as not images: {listing(sorted(skipped), MAX_NAMED_FILES)}."]
 
 
-def _given_split_notes(own_images: list[ImageList], client_count: int, world: World) -> list[str]:
+def _given_split_notes(count: int, client_count: int) -> list[str]:
     """Return a note on how many clients' folders give their split, if any do."""
-    own_count = sum(images.is_test is not None for images in own_images)
-    count = sum(world.aggregator.collect(SPLIT_CLIENT_COUNT, own_count))
     if count == 0:
         return []
     return [

@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 
+from aclmpi.data.features.vocabulary import name_frequent
 from aclmpi.data.names import natural_order, places_of, unify_yes_and_no, value_key
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
@@ -14,17 +15,17 @@ from aclmpi.tasks.task import Task
 NUMBER = re.compile(r"-?\d{1,20}(\.\d+)?")
 
 CLASS_COUNTS = Label("the class folders' names, and their numbers of images", Content.COUNTS)
-CLASS_NAMES = Label("the class folders' names", Content.SCHEMA)
 
 
 def agree_on_classes(
-    folder_names: list[str], world: World, *, match_case: bool
+    names_by_client: list[list[str]], world: World, *, match_case: bool, guards_rows: bool
 ) -> tuple[list[str], list[str]]:
     """Return one spelling of each class, in order, and notes on the spellings that were merged.
 
-    `folder_names` has the class folder of each of this rank's images. Every rank must call it.
+    `names_by_client` has the class folder of each image, for each of this rank's clients. Every
+    rank must call it.
     """
-    counts = _count_folder_names(folder_names, world)
+    counts = _count_folder_names(names_by_client, world, guards_rows=guards_rows)
     notes = []
 
     spelling_of_key: dict[str, str] = {}
@@ -44,20 +45,22 @@ def agree_on_classes(
     return classes, notes
 
 
-def _count_folder_names(folder_names: list[str], world: World) -> Counter[str]:
-    """Return the images in each class folder on all ranks. Failing that, the ranks that have it."""
-    if world.aggregator.permits(CLASS_COUNTS):
-        by_rank = world.aggregator.collect(CLASS_COUNTS, Counter(folder_names))
-    else:
-        by_rank = world.aggregator.collect(CLASS_NAMES, Counter(set(folder_names)))
-    return sum(by_rank, Counter())
+def _count_folder_names(
+    names_by_client: list[list[str]], world: World, *, guards_rows: bool
+) -> Counter[str]:
+    """Return the images in each class folder; or if `guards_rows`, the clients that name it."""
+    counts_by_client = [Counter(names) for names in names_by_client]
+    if guards_rows:
+        return name_frequent(counts_by_client, world)
+    own_counts: Counter[str] = sum(counts_by_client, Counter())
+    return sum(world.aggregator.collect(CLASS_COUNTS, own_counts), Counter())
 
 
 def number_classes(folder_names: list[str], classes: list[str], *, match_case: bool) -> np.ndarray:
     """Return the place of each folder's name among the classes, or −1 where it has none."""
     places = places_of([value_key(name, match_case=match_case) for name in classes])
     keys = [value_key(name, match_case=match_case) for name in folder_names]
-    return np.array([places.get(key, -1) for key in keys])
+    return np.array([places.get(key, -1) for key in keys], np.int64)
 
 
 def parse_folder_numbers(folder_names: list[str], task: type[Task]) -> np.ndarray:

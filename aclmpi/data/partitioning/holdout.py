@@ -12,7 +12,7 @@ VALIDATION_SHARE = 0.2
 
 
 def choose_test_examples(
-    y: np.ndarray, client_key: str, *, share: float, seed: int, private: bool
+    y: np.ndarray, client_key: str, *, share: float, seed: int, private: bool = False
 ) -> np.ndarray:
     """Return a mask of a client's test examples: `share` of them, rounded down.
 

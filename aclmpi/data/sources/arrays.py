@@ -35,13 +35,15 @@ def load(config: DataConfig, seed: int, world: World, overrides: SourceOverrides
     assert config.path
     declared = _find_declared(config, overrides.schema)
     placement = place_clients(config.path, _scan, "<client>.npz files", world)
-    files = _ClientFiles(paths=placement.paths, task=declared.task, labels=declared.labels)
+    files = _ClientFiles(
+        paths=placement.paths, task=declared.task, labels=declared.labels, private=overrides.private
+    )
     read = Reader(files.read_clients)
     with world.agreement():
         clients = read(placement.mine)
 
     task = declared.task or _infer_task(clients, world)
-    given_shapes = set().union(*world.aggregator.collect(GIVEN_SHAPES, files.given_shapes))
+    given_shapes = set().union(*world.aggregator.collect(GIVEN_SHAPES, sorted(files.given_shapes)))
     return LoadedClients(
         names=placement.names,
         owners=placement.owners,
@@ -122,6 +124,7 @@ class _ClientFiles:
     paths: dict[int, Path]  # by client number
     task: type[Task] | None
     labels: list[Any] | None  # by which to number the targets, if a schema lists them
+    private: bool
     # Of the examples read so far, before their axes were reordered.
     given_shapes: set[tuple[int, ...]] = field(default_factory=set)
 
@@ -131,7 +134,7 @@ class _ClientFiles:
 
     def _read_client(self, path: Path) -> Client:
         arrays = read_arrays(path)
-        client = _parse_client(arrays, path, self.task)
+        client = _parse_client(arrays, path, self.task, private=self.private)
         self.given_shapes.add(arrays["x_train"].shape[1:])
         if self.labels is None:
             return client
@@ -147,12 +150,17 @@ def _scan(folder: Path) -> list[ClientEntry]:
     return [ClientEntry(name=path.stem, path=path, size=file_size(path)) for path in files]
 
 
-def _parse_client(arrays: dict[str, np.ndarray], path: Path, task: type[Task] | None) -> Client:
-    """Check a file's four arrays. The two for testing may be empty."""
+def _parse_client(
+    arrays: dict[str, np.ndarray], path: Path, task: type[Task] | None, *, private: bool
+) -> Client:
+    """Check a file's four arrays. The two for testing may be empty.
+
+    In a `private` run so may the others, or failing would tell that a client has no rows.
+    """
     missing = [key for key in KEYS if key not in arrays]
     if missing:
         raise InputError(f"{path} lacks {listing(missing)}. Save {listing(KEYS)} in it.")
-    x_train = parse_inputs(arrays["x_train"], where=f"{path}: x_train")
+    x_train = parse_inputs(arrays["x_train"], where=f"{path}: x_train", may_be_empty=private)
     y_train = parse_targets(arrays["y_train"], len(x_train), task, where=f"{path}: y_train")
     if arrays["x_test"].size == 0 and arrays["y_test"].size == 0:
         return Client(x_train=x_train, y_train=y_train, x_test=x_train[:0], y_test=y_train[:0])
@@ -169,7 +177,8 @@ def _parse_client(arrays: dict[str, np.ndarray], path: Path, task: type[Task] | 
 
 def _infer_task(clients: list[Client], world: World) -> type[Task]:
     """Return the task that all ranks' targets imply: only a fraction makes them measurements."""
-    own_kinds = {y.dtype.kind for client in clients for y in (client.y_train, client.y_test)}
+    targets = [y for client in clients for y in (client.y_train, client.y_test)]
+    own_kinds = sorted({y.dtype.kind for y in targets if len(y)})
     kinds = set().union(*world.aggregator.collect(TARGET_KINDS, own_kinds))
     has_fractions = "f" in kinds
     has_text = "U" in kinds

@@ -52,7 +52,7 @@ def _unpacked_size(path: Path) -> int:
         return sum(member.file_size for member in archive.infolist())
 
 
-def parse_inputs(x: np.ndarray, *, where: str) -> np.ndarray:
+def parse_inputs(x: np.ndarray, *, where: str, may_be_empty: bool = False) -> np.ndarray:
     """Return checked vectors (n, features) or images (n, height, width, channels).
 
     Bytes stay bytes, and all else becomes float32. `where` names the array in an error.
@@ -62,12 +62,12 @@ def parse_inputs(x: np.ndarray, *, where: str) -> np.ndarray:
             f"{where} is {x.dtype} of shape {x.shape}. Give numbers, as vectors (n, d), "
             "grey images (n, h, w) or images with channels."
         )
-    if x.size == 0:
+    if 0 in x.shape[1:] or (len(x) == 0 and not may_be_empty):
         raise InputError(f"{where} is empty. Add examples, or remove the file.")
     if x.dtype != np.uint8:
         with np.errstate(over="ignore"):  # what overflows is refused just below
             x = x.astype(np.float32, copy=False)
-        is_finite = np.isfinite(x).reshape(len(x), -1).all(1)
+        is_finite = _all_in_row(np.isfinite(x))
         if not is_finite.all():
             raise InputError(
                 f"{where} has NaN or infinity in row {np.argmin(is_finite)}. Fill or remove it."
@@ -78,6 +78,10 @@ def parse_inputs(x: np.ndarray, *, where: str) -> np.ndarray:
     if x.ndim == 4 and _has_channels_first(x.shape[1:]):
         return x.transpose(0, 2, 3, 1)
     return x
+
+
+def _all_in_row(mask: np.ndarray) -> np.ndarray:
+    return np.asarray(mask.all(axis=tuple(range(1, mask.ndim))))
 
 
 def _has_channels_first(shape: tuple[int, ...]) -> bool:
@@ -125,7 +129,7 @@ def _with_target_shape(y: np.ndarray, count: int, *, has_event: bool, where: str
 
 
 def _check_target_values(values: np.ndarray, task: type[Task] | None, where: str) -> None:
-    is_usable = (np.abs(values.reshape(len(values), -1)) < MAX_TARGET).all(1)
+    is_usable = _all_in_row(np.abs(values) < MAX_TARGET)
     if not is_usable.all():
         raise InputError(
             f"{where} has missing values or infinity in row {is_usable.argmin()}. "

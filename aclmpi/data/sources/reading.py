@@ -1,7 +1,9 @@
 """Opening data files, so that whatever is wrong with one ends in a message that names it."""
 
+import codecs
 import gzip
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +13,14 @@ from typing import IO, Any
 from aclmpi.errors import InputError
 
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open}
+# UTF-32's come first, as one of them begins with one of UTF-16's.
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf_32",
+    codecs.BOM_UTF32_BE: "utf_32",
+    codecs.BOM_UTF16_LE: "utf_16",
+    codecs.BOM_UTF16_BE: "utf_16",
+}
+ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 @contextmanager
@@ -24,6 +34,23 @@ def open_decompressed(path: Path) -> Iterator[IO[bytes]]:
         raise damaged_file_error(path, error) from None
     except OSError as error:
         raise unreadable_file_error(path, error) from None
+
+
+def decode_without_guessing(content: bytes) -> str:
+    """Return a file's text, so that no part of it decides how another is read.
+
+    A byte order mark names the encoding. Without one it is UTF-8, and each byte that is not
+    valid there is taken as Windows-1252.
+    """
+    for mark, encoding in BYTE_ORDER_MARKS.items():
+        if content.startswith(mark):
+            return content.decode(encoding, errors="replace")
+    text = content.decode("utf_8_sig", errors="surrogateescape")
+    return ESCAPED_BYTE.sub(_decode_escaped_byte, text)
+
+
+def _decode_escaped_byte(found: re.Match[str]) -> str:
+    return found.group().encode(errors="surrogateescape").decode("cp1252", errors="replace")
 
 
 def damaged_file_error(path: Path, reason: object) -> InputError:

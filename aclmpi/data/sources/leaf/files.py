@@ -16,7 +16,12 @@ from typing import Any
 import numpy as np
 
 from aclmpi.data.sources.leaf.tweets import parse_tweets
-from aclmpi.data.sources.reading import DECOMPRESSORS, damaged_file_error, open_decompressed
+from aclmpi.data.sources.reading import (
+    DECOMPRESSORS,
+    damaged_file_error,
+    decode_without_guessing,
+    open_decompressed,
+)
 from aclmpi.errors import InputError
 from aclmpi.memory import check_room, free_bytes
 from aclmpi.text import decode
@@ -54,24 +59,32 @@ def readable_formats(source: str) -> tuple[str, ...]:
     return (".json", ".csv") if source == "sent140" else (".json",)
 
 
-def count_examples(path: Path, source: str) -> dict[str, int]:
+def count_examples(path: Path, source: str, *, private: bool) -> dict[str, int]:
     """Return the number of examples of each user in a file."""
     if file_format(path, source) == ".csv":
-        return Counter(tweet.user for tweet in parse_tweets(_read_bytes(path), path))
+        return Counter(
+            tweet.user for tweet in parse_tweets(_read_bytes(path), path, private=private)
+        )
     listed = _read_listed_sizes(path)
     if listed is not None:
         return listed
-    return {user: len(examples.x) for user, examples in read_users(path, source).items()}
+    return {
+        user: len(examples.x)
+        for user, examples in read_users(path, source, private=private).items()
+    }
 
 
 def read_users(
-    path: Path, source: str, wanted: Container[str] | None = None
+    path: Path, source: str, wanted: Container[str] | None = None, *, private: bool = False
 ) -> dict[str, UserExamples]:
-    """Return the checked examples of the `wanted` users in a file, or of all its users."""
+    """Return the checked examples of the `wanted` users in a file, or of all its users.
+
+    In a `private` run, no example has a say in how the others are decoded.
+    """
     if file_format(path, source) == ".csv":
-        user_data = _read_csv_user_data(path, wanted)
+        user_data = _read_csv_user_data(path, wanted, private=private)
     else:
-        user_data = _read_json_user_data(path, source)
+        user_data = _read_json_user_data(path, source, private=private)
 
     users = {}
     for user, entry in user_data.items():
@@ -111,10 +124,17 @@ def _read_bytes(path: Path) -> bytes:
         return file.read()
 
 
-def _read_csv_user_data(path: Path, wanted: Container[str] | None) -> dict[str, Any]:
+def _read_text(path: Path, *, private: bool) -> str:
+    content = _read_bytes(path)
+    return decode_without_guessing(content) if private else decode(content, path).text
+
+
+def _read_csv_user_data(
+    path: Path, wanted: Container[str] | None, *, private: bool
+) -> dict[str, Any]:
     """Return the `wanted` users' tweets in the form of a JSON file's "user_data"."""
     user_data: dict[str, Any] = {}
-    for tweet in parse_tweets(_read_bytes(path), path):
+    for tweet in parse_tweets(_read_bytes(path), path, private=private):
         if wanted is None or tweet.user in wanted:
             entry = user_data.setdefault(tweet.user, {"x": [], "y": []})
             entry["x"].append(tweet.text)
@@ -122,11 +142,11 @@ def _read_csv_user_data(path: Path, wanted: Container[str] | None) -> dict[str, 
     return user_data
 
 
-def _read_json_user_data(path: Path, source: str) -> dict[str, Any]:
+def _read_json_user_data(path: Path, source: str, *, private: bool) -> dict[str, Any]:
     """Return a JSON file's "user_data", whose entries are yet to be checked."""
     build_object = partial(_build_json_object, path=path, has_images=source == "femnist")
     try:
-        stored = json.loads(decode(_read_bytes(path), path).text, object_pairs_hook=build_object)
+        stored = json.loads(_read_text(path, private=private), object_pairs_hook=build_object)
     except (ValueError, RecursionError) as error:
         raise damaged_file_error(path, error) from None
     if not (isinstance(stored, dict) and isinstance(stored.get("user_data"), dict)):

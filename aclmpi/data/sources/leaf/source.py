@@ -1,7 +1,7 @@
 """`source: femnist` and `source: sent140`: some of a LEAF data set's users as clients."""
 
 from collections import defaultdict
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -16,9 +16,11 @@ from aclmpi.data.clients import (
     TextEncoder,
     check_client_count,
 )
+from aclmpi.data.features.cache import example_key
 from aclmpi.data.features.encoding import Encoding, NewData
-from aclmpi.data.features.vocabulary import Vocabulary, learn_vocabulary
+from aclmpi.data.features.vocabulary import Vocabulary, learn_client_vocabulary
 from aclmpi.data.partitioning.holdout import choose_test_examples
+from aclmpi.data.partitioning.secret_split import SplitSecret, load_split_secret
 from aclmpi.data.schema import Schema
 from aclmpi.data.sources import arrays
 from aclmpi.data.sources.leaf.files import CLASSES, UserExamples, file_format, read_users
@@ -32,21 +34,27 @@ from aclmpi.errors import InputError
 TWEET_TOKENS = 25
 
 DRAWN_USERS = Label("the users' names, files and numbers of examples", Content.SIZES)
+USER_NAMES = Label("the names of the drawn users", Content.PUBLIC)
 SEES_ALL_FILES = Label("whether a host has all the users' files", Content.PUBLIC)
 
 
 def load(config: DataConfig, seed: int, world: World, overrides: SourceOverrides) -> LoadedClients:
     """Draw users as clients, and read this rank's. Every rank must call it."""
     check_client_count(config.clients)
-    users = world.aggregator.on_root(DRAWN_USERS, partial(draw_users, config, seed))
-    owners = place([location.size for location in users.train.values()], world.size)
+    private = overrides.private
+    if overrides.guards_rows:
+        users = _draw_on_every_rank(config, seed, world, private=private)
+    else:
+        users = world.aggregator.on_root(DRAWN_USERS, partial(draw_users, config, seed))
+    loads = [1 if private else location.size for location in users.train.values()]
+    owners = place(loads, world.size)
     sees_all_files = all(path.exists() for path in users.files())
     movable = all(world.aggregator.collect(SEES_ALL_FILES, sees_all_files))
 
-    read = Reader(
-        partial(_read_clients, users=users, config=config, seed=seed, private=overrides.private)
-    )
     with world.agreement():
+        secret = load_split_secret(seed) if private and users.test is None else None
+        source = _UserClients(users=users, config=config, seed=seed, private=private, secret=secret)
+        read = Reader(source.read_clients)
         clients = read(np.flatnonzero(owners == world.rank))
     loaded = LoadedClients(
         names=list(users.train),
@@ -55,7 +63,10 @@ def load(config: DataConfig, seed: int, world: World, overrides: SourceOverrides
         read=read,
         movable=movable,
         labels=list(range(CLASSES[config.source])),
-        notes=[users.note],
+        # Under privacy the number of users may be a secret.
+        notes=[] if private else [users.note],
+        local_notes=[users.note] if private and world.is_root else [],
+        split_fingerprint=secret.fingerprint if secret else None,
     )
     if config.source == "femnist":
         return replace(loaded, levels=(0, 1))
@@ -89,31 +100,65 @@ def read_new(
     return NewData(x=x, y=y, kind="row", ids=list(range(len(x))), clients=user_of_example)
 
 
-def _read_clients(
-    numbers: np.ndarray, *, users: DrawnUsers, config: DataConfig, seed: int, private: bool
-) -> list[Client]:
-    """Read the clients with these numbers, and split them unless their files are split."""
-    all_names = list(users.train)
-    names = [all_names[number] for number in numbers]
-    train = _read_labelled(names, users.train, config.source)
-    test = _read_labelled(names, users.test or {}, config.source)
+def _draw_on_every_rank(
+    config: DataConfig, seed: int, world: World, *, private: bool
+) -> DrawnUsers:
+    """Draw from this rank's own copy of the files, so that no size and no error is sent."""
+    if private and config.min_size > 1:
+        raise InputError(
+            "data.min_size chooses users by their numbers of examples, which privacy keeps "
+            "secret. Remove it."
+        )
+    with world.agreement():
+        users = draw_users(config, seed, private=private)
+    names = list(users.train)
+    if any(other != names for other in world.aggregator.collect(USER_NAMES, names)):
+        raise InputError(
+            f"The hosts have different users of {config.source}. Copy the same files to all."
+        )
+    return users
 
-    clients = []
-    for name in names:
-        x, y = train[name]
-        if users.test is None:
-            is_test = choose_test_examples(
-                y, name, share=config.test_share, seed=seed, private=private
-            )
-            clients.append(Client.from_split(x, y, is_test))
-        else:
-            x_test, y_test = test.get(name, (x[:0], y[:0]))
-            clients.append(Client(x_train=x, y_train=y, x_test=x_test, y_test=y_test))
-    return clients
+
+@dataclass(frozen=True, kw_only=True)
+class _UserClients:
+    """All that a rank needs in order to read any of the drawn users."""
+
+    users: DrawnUsers
+    config: DataConfig
+    seed: int
+    private: bool
+    secret: SplitSecret | None  # under privacy, if the files are not split
+
+    def read_clients(self, numbers: np.ndarray) -> list[Client]:
+        """Read the clients with these numbers, and split them unless their files are split."""
+        all_names = list(self.users.train)
+        names = [all_names[number] for number in numbers]
+        source = self.config.source
+        train = _read_labelled(names, self.users.train, source, private=self.private)
+        test = _read_labelled(names, self.users.test or {}, source, private=self.private)
+
+        clients = []
+        for name in names:
+            x, y = train[name]
+            if self.users.test is None:
+                clients.append(Client.from_split(x, y, self._choose_test_examples(name, x, y)))
+            else:
+                x_test, y_test = test.get(name, (x[:0], y[:0]))
+                clients.append(Client(x_train=x, y_train=y, x_test=x_test, y_test=y_test))
+        return clients
+
+    def _choose_test_examples(self, name: str, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        share = self.config.test_share
+        if self.secret is None:
+            return choose_test_examples(y, name, share=share, seed=self.seed)
+        contents = (
+            example_key(example) + f" {label}".encode() for example, label in zip(x, y, strict=True)
+        )
+        return self.secret.coins(name, contents) < share
 
 
 def _read_labelled(
-    users: list[str], index: dict[str, UserLocation], source: str
+    users: list[str], index: dict[str, UserLocation], source: str, *, private: bool
 ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Return the inputs and labels of those `users` that `index` has. Opens only their files."""
     users_by_file: dict[Path, set[str]] = defaultdict(set)
@@ -123,7 +168,7 @@ def _read_labelled(
 
     labelled = {}
     for path, wanted in users_by_file.items():
-        found = read_users(path, source, wanted)
+        found = read_users(path, source, wanted, private=private)
         for user in sorted(wanted):
             count = len(found[user].x) if user in found else 0
             if count != index[user].size:
@@ -148,8 +193,7 @@ def _choose_vocabulary(
     if schema:
         schema.require({"x": "the words to look for"})
         return Vocabulary.from_words(schema.values("x"), length)
-    texts = (text for client in clients for text in client.x_train)
-    vocabulary = learn_vocabulary(texts, length, world)
+    vocabulary = learn_client_vocabulary([client.x_train for client in clients], length, world)
     if not vocabulary.words:
         raise InputError(
             "No word occurs twice in the clients' training tweets, so nothing can be learnt from "

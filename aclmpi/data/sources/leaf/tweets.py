@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from aclmpi.data.sources.reading import decode_without_guessing
 from aclmpi.errors import InputError
 from aclmpi.text import UNICODE, decode
 
@@ -32,10 +33,17 @@ class Tweet(NamedTuple):
     label: int  # 0 for negative, 1 for positive
 
 
-def parse_tweets(content: bytes, path: Path) -> Iterator[Tweet]:
-    """Yield the tweets in a file's `content`, but for a header and the neutral ones."""
-    text = decode(content, path, ENCODINGS).text
-    separator = max(SEPARATORS, key=text[:SNIFFED_CHARACTERS].count)
+def parse_tweets(content: bytes, path: Path, *, private: bool) -> Iterator[Tweet]:
+    """Yield the tweets in a file's `content`, but for a header and the neutral ones.
+
+    In a `private` run, no tweet's text has a say in the encoding or the separator.
+    """
+    if private:
+        text = decode_without_guessing(content)
+        separator = next((character for character in text if character in SEPARATORS), ",")
+    else:
+        text = decode(content, path, ENCODINGS).text
+        separator = max(SEPARATORS, key=text[:SNIFFED_CHARACTERS].count)
     lines = csv.reader(
         io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True
     )

@@ -1,5 +1,6 @@
 """Finding a LEAF data set's files, and drawing some of its users as clients."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,35 +38,39 @@ class DrawnUsers:
         return {location.path for location in locations}
 
 
-def draw_users(config: DataConfig, seed: int) -> DrawnUsers:
-    """Draw `data.clients` users at random, of those with at least `data.min_size` examples."""
+def draw_users(config: DataConfig, seed: int, *, private: bool = False) -> DrawnUsers:
+    """Draw `data.clients` users at random, of those with at least `data.min_size` examples.
+
+    A `private` draw goes by the users' names alone, and takes all where there are fewer.
+    """
     train_files, test_files = _locate_files(config)
     if test_files and not _is_default(config, "test_share"):
         raise InputError(
             f"data.test_share has no effect, since {test_files[0].parent} holds the test "
             "examples. Remove it, or set data.path to files that are not split."
         )
-    train = _index_users(train_files, config.source)
-    test = _index_users(test_files, config.source)
-    if test_files and train.keys().isdisjoint(test):
+    train = _index_users(train_files, config.source, private=private)
+    test = _index_users(test_files, config.source, private=private)
+    if test_files and not private and train.keys().isdisjoint(test):
         raise InputError(
             f"No user of {train_files[0].parent} has examples in {test_files[0].parent}. "
             "Split by sample (LEAF's -t sample), or set data.path to the first folder."
         )
 
-    eligible = sorted(user for user, location in train.items() if location.size >= config.min_size)
+    min_size = 0 if private else config.min_size
+    eligible = sorted(user for user, location in train.items() if location.size >= min_size)
     described = f"{len(eligible):,} users"
     if config.min_size > 1:
         described += f" with {config.min_size:,} examples or more"
     too_few = len(eligible) < config.clients and not _is_default(config, "clients")
-    if too_few or not eligible:
+    if (too_few and not private) or not eligible:
         raise InputError(
             f"data.clients is {config.clients:,}, and {config.source} has {described} in "
             f"{train_files[0].parent}. Lower data.clients or data.min_size, or add files."
         )
 
-    places = stream(seed, "users").permutation(len(eligible))[: config.clients]
-    chosen = sorted((eligible[place] for place in places), key=natural_order)
+    shuffled = _shuffle_users(eligible, seed, private=private)
+    chosen = sorted(shuffled[: config.clients], key=natural_order)
     chosen_test = {user: test[user] for user in chosen if user in test}
     return DrawnUsers(
         train={user: train[user] for user in chosen},
@@ -74,16 +79,23 @@ def draw_users(config: DataConfig, seed: int) -> DrawnUsers:
     )
 
 
+def _shuffle_users(users: list[str], seed: int, *, private: bool) -> list[str]:
+    """Return the users in random order. If `private`, one more leaves the others' order alone."""
+    if private:
+        return sorted(users, key=lambda user: hashlib.sha256(f"{seed} {user!a}".encode()).digest())
+    return [users[place] for place in stream(seed, "users").permutation(len(users))]
+
+
 def _is_default(config: DataConfig, key: str) -> bool:
     return getattr(config, key) == DataConfig.model_fields[key].default
 
 
-def _index_users(files: list[Path], source: str) -> dict[str, UserLocation]:
+def _index_users(files: list[Path], source: str, *, private: bool) -> dict[str, UserLocation]:
     """Return where each user of these files is. No user may be in two of them."""
     index: dict[str, UserLocation] = {}
     for path in files:
-        sizes = count_examples(path, source)
-        if not sizes and len(files) == 1:
+        sizes = count_examples(path, source, private=private)
+        if not sizes and len(files) == 1 and not private:
             raise InputError(f"{path} has no examples. Replace it with a whole copy.")
         for user, size in sizes.items():
             if user in index:
