@@ -87,6 +87,11 @@ class Console:
             yield _ProgressLog(self.say, labels, self._log_seconds).advance
 
 
+def print_aside(text: str) -> None:
+    """Print a line to standard error, on any rank. Standard output may be a file of predictions."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
 @contextmanager
 def _progress_bars(out: rich.console.Console, labels: dict[str, str]) -> Iterator[Advance]:
     """Draw bars that are redrawn in place."""

@@ -8,13 +8,12 @@ from contextlib import ExitStack
 
 from aclmpi.app.cli import parallel, serial
 from aclmpi.app.cli.arguments import is_first_process, parse_arguments
-from aclmpi.app.console import Console
+from aclmpi.app.console import Console, print_aside
 from aclmpi.distributed.guard import guard
 from aclmpi.distributed.signals import StopRequests, stop_requests
 from aclmpi.distributed.world import World
 from aclmpi.errors import RunError
 from aclmpi.memory import exhaustion_explained
-from aclmpi.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,13 +41,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except RunError as error:
         prints_here = is_first if error.told_here is None else error.told_here
         if prints_here:
-            print(f"aclmpi: {printable(str(error))}", file=sys.stderr, flush=True)
+            print_aside(f"aclmpi: {error}")
         return error.exit_code
     except BrokenPipeError:  # as in `aclmpi predict ... | head`
         _discard_further_output()
         return 1
     except KeyboardInterrupt:
-        print("aclmpi: interrupted.", file=sys.stderr)
+        print_aside("aclmpi: interrupted.")
         return 1
     return 0
 

@@ -3,15 +3,13 @@
 Each imports its work when it runs, so that `aclmpi --help` does not wait for PyTorch.
 """
 
-import sys
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from aclmpi.app.console import Console
+from aclmpi.app.console import Console, print_aside
 from aclmpi.errors import InputError, listing
-from aclmpi.text import printable
 
 if TYPE_CHECKING:
     from aclmpi.app.serving.served_run import ServedRun
@@ -30,7 +28,7 @@ def predict_command(args: Namespace, console: Console) -> None:
     served = _open_run(args)
     predictions = predict(served, args.input, client=args.client, method=args.method, at=args.at)
     for note in predictions.notes:
-        print(printable(note), file=sys.stderr)
+        print_aside(note)
 
     header, rows = as_table(predictions)
     if args.out:

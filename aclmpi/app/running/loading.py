@@ -8,10 +8,11 @@ import torch
 
 from aclmpi.app.running.private import load_sealed
 from aclmpi.config import Config, DataConfig
-from aclmpi.data.features.backbone import Backbone
+from aclmpi.data.features.backbone import Backbone, load_backbone
 from aclmpi.data.federation import Federation
 from aclmpi.data.loading import load_federation, read_new
 from aclmpi.distributed.aggregator import Content, Label
+from aclmpi.distributed.sealed import SealedWorld
 from aclmpi.distributed.world import World
 from aclmpi.privacy.sealing import Sealing
 
@@ -36,12 +37,16 @@ def load_data(
         source = source.model_copy(update={"path": frame})
     backbone = None
     if config.model.backbone:
-        backbone = Backbone.for_config(config, world, device)
+        backbone = load_backbone(config.model.backbone, config.data, world, device)
 
     if config.privacy:
         sealing = load_sealed(config, source, world=world, backbone=backbone)
         return LoadedData(federation=sealing.federation, backbone=backbone, sealing=sealing)
+
     fixed = config.train.placement == "fixed"
+    if config.disclosure:  # no rank borrows a client, and an error is told only where it arises
+        fixed = True
+        world = SealedWorld(world, private=False)
     federation = load_federation(source, config.seed, world, fixed=fixed, backbone=backbone)
     return LoadedData(federation=federation, backbone=backbone)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from aclmpi.app.console import Console
+from aclmpi.app.console import Console, print_aside
 from aclmpi.app.running import settling
 from aclmpi.app.running.loading import LoadedData, load_data, read_alignment_examples
 from aclmpi.app.running.private import open_vault
@@ -18,6 +18,7 @@ from aclmpi.config import Config, ModelConfig
 from aclmpi.data.federation import Federation
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.devices import claim_device, has_fast_bf16
+from aclmpi.distributed.guarding import guarding_clients
 from aclmpi.distributed.reducer import connect
 from aclmpi.distributed.teams import Team
 from aclmpi.distributed.world import World
@@ -51,8 +52,8 @@ def prepare_run(
 ) -> Iterator[Setup]:
     """Settle a config, load its data and build its models. Every rank must call it.
 
-    The config changes in the three numbered steps, and nowhere after them. The device, its threads
-    and the ranks' connection are held until the block ends.
+    The config changes in the three numbered steps, and nowhere after them. The device, its threads,
+    the ranks' connection and the config's kind of aggregator are held until the block ends.
     """
     request = request or Request()
     folder = request.folder
@@ -65,9 +66,13 @@ def prepare_run(
     )
     notes = settling.notes_on_config(config)
 
-    with claim_device(world, config.train.device, threads=request.threads) as device:
+    with (
+        guarding_clients(config, world),
+        claim_device(world, config.train.device, threads=request.threads) as device,
+    ):
         loaded = load_data(config, world=world, device=device, frame=request.frame)
         loaded.federation.notes += notes
+        _print_local_notes(loaded.federation, world)
 
         # 2. The keys that the user left open are filled in to suit the data.
         config = settling.with_defaults_for_data(config, loaded.federation)
@@ -83,6 +88,16 @@ def prepare_run(
 def _with_settings_of_folder(config: Config, folder: RunFolder, world: World) -> Config:
     """Return, on every rank, `config` with the settings of any run that rank 0 finds stored."""
     return world.on_root(lambda: with_stored_settings(config, folder))
+
+
+def _print_local_notes(federation: Federation, world: World) -> None:
+    """Print the notes on this rank's rows, which may be neither sent nor stored.
+
+    They are printed even where the console is silent, since no other trace of them remains.
+    """
+    prefix = f"rank {world.rank}: " if world.size > 1 else ""
+    for note in federation.local_notes:
+        print_aside(prefix + note)
 
 
 def _assemble(

@@ -1,7 +1,6 @@
 """A finished run as `predict`, `join`, `export` and a run's own last check use it."""
 
-import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -9,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aclmpi.app.console import print_aside
 from aclmpi.app.serving.group_models import BlendModel, GroupModel, NetworkModel, OwnWeights
 from aclmpi.app.serving.inference import Inference
 from aclmpi.app.serving.networks import NetworkLoader
-from aclmpi.data.features.backbone import Backbone
-from aclmpi.data.features.drift import unlike_training
+from aclmpi.data.features.backbone import Backbone, reload_backbone
+from aclmpi.data.features.drift import drift_warnings
 from aclmpi.data.features.encoding import Encoding, NewData
 from aclmpi.data.loading import read_new
 from aclmpi.data.names import value_key
@@ -22,7 +22,6 @@ from aclmpi.models.assignment import channels_last
 from aclmpi.plugins import Code, StoredCode
 from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.scores import Scores, margins
-from aclmpi.text import printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +49,7 @@ class ServedRun:
         if not run.trained:
             raise InputError(f"{run.path} holds a plan and no models. Train with 'aclmpi run'.")
         if code is None:
-            code = StoredCode(run.path, trust=trust, script=run.record["script"], say=_print_note)
+            code = StoredCode(run.path, trust=trust, script=run.record["script"], say=print_aside)
         self.run = run
         self.encoding = Encoding(**run.record["encoding"])
         self.task = self.encoding.task
@@ -101,15 +100,15 @@ class ServedRun:
     def backbone(self) -> Backbone | None:
         """The pretrained network whose features the models take, if the run has one."""
         stored = self.encoding.reader.get("backbone")
-        return Backbone.of_run(stored) if stored else None
+        return reload_backbone(stored) if stored else None
 
     def read_examples(self, path: Path, *, labelled: bool) -> NewData:
         """Read new examples as the run read its own, with a note if they look unlike those."""
         examples = read_new(
             path, self.run.config.data, self.encoding, labelled=labelled, backbone=self.backbone
         )
-        warnings = unlike_training(examples.x, self.encoding, self.run.record["usual"])
-        return examples._replace(notes=[*examples.notes, *warnings])
+        warnings = drift_warnings(examples.x, self.encoding, self.run.record["usual"])
+        return replace(examples, notes=[*examples.notes, *warnings])
 
     def _key(self, name: str) -> str:
         """Return what all spellings of a client's name have in common."""
@@ -140,8 +139,3 @@ class ServedRun:
             margin=record["margins"].get(method, 0.0),  # a task without intervals has none
             own_weights=record["weights"].get(method),
         )
-
-
-def _print_note(text: str) -> None:
-    """Print to standard error, since standard output may be a file of predictions."""
-    print(printable(text), file=sys.stderr, flush=True)
