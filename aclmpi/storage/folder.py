@@ -47,6 +47,7 @@ class RunFolder:
             "config": config.as_dict(),
             "implied_settings": {},
             "adapts_models": True,
+            "warnings": [],
         }
         self.write(layout.RECORD, record | data)
         text = yaml.safe_dump(config.as_dict(), sort_keys=False, allow_unicode=True)

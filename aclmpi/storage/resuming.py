@@ -36,6 +36,8 @@ def with_stored_settings(config: Config, folder: RunFolder) -> Config:
         return config
     for name, implied in folder.read(layout.RECORD)["implied_settings"].items():
         section = getattr(config, name)
+        if section is None:  # which `check_same_run` reports as a change
+            continue
         unset = {key: implied[key] for key in implied.keys() - section.model_fields_set}
         config = config.model_copy(update={name: section.model_copy(update=unset)})
     return config
@@ -92,7 +94,8 @@ def _data_changes(stored: Record, current: Record) -> list[str]:
         return changes
 
     # Last, since a table's scales are shared: one changed cell changes every client's digest.
-    changed = [name for name, digest in stored_digests.items() if digest != digests[name]]
+    known = {name: digest for name, digest in stored_digests.items() if digest is not None}
+    changed = [name for name, digest in known.items() if digest != digests[name]]
     return [f"the data of client '{name}' changed" for name in changed]
 
 

@@ -105,6 +105,8 @@ class StoredRun(RunFolder):
     def _read_arrays(self, name: str, prefix: str) -> dict[str, np.ndarray]:
         if array_migration.lacks_file(name, self._finished_format):
             return array_migration.unknown_records(self.record, self.methods, prefix)
+        if array_migration.was_deleted(name, self.record, self):
+            return array_migration.unknown_errors(self.record, self.methods, prefix)
         return super()._read_arrays(name, prefix)
 
     def _check_results(self) -> None:

@@ -1,9 +1,11 @@
 """A run's record of every test example: storing it, reading it, and the metrics that follow.
 
 scores.npz has the first column of each method's records. records.npz has the other columns, each
-client's histogram of errors, and which examples belong to one subject.
+client's histogram of errors, and which examples belong to one subject. A run under `privacy` or
+`disclosure` keeps only the histograms, and has its gains in results.json.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,6 +20,9 @@ from aclmpi.tasks.gains import Gains, paired_gains
 from aclmpi.tasks.metrics import Metric, TestSet, summary
 from aclmpi.tasks.registry import stored_task
 from aclmpi.tasks.task import Task
+
+# The methods against which the others' gains are given.
+BASELINES = ("local", "centralized")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +44,19 @@ def results_of(task: Task, scored: Scored, tests: TestSet, *, every_metric: bool
     metrics = task.metrics if every_metric else task.metrics[:1]
     summaries = {metric.name: summary(metric, records, tests) for metric in metrics}
     return task.headline_results(summaries) | {"metrics": summaries}
+
+
+def leading_metric(
+    task: Task, label_counts: np.ndarray, methods: Mapping[str, Mapping[str, Any]]
+) -> Metric:
+    """Return the metric by which a report judges the methods that have these results.
+
+    That is the task's choice, or its first metric if some method has no value for that one.
+    """
+    chosen = task.lead(label_counts)
+    if any(entry["metrics"][chosen]["mean"] is None for entry in methods.values()):
+        return task.metrics[0]
+    return next(metric for metric in task.metrics if metric.name == chosen)
 
 
 def store_scores(folder: RunFolder, task: Task, methods: dict[str, Scored], tests: TestSet) -> None:
@@ -83,10 +101,19 @@ class Scores:
         """The metric by which a report judges this run's methods."""
         return self.metrics[self.run.results["metric"]]
 
+    @property
+    def has_records(self) -> bool:
+        """Whether the folder has each test example's record, as `records` needs."""
+        if not self.run.config.guards_rows:
+            return True
+        return self.run.has(layout.SCORES) and self.run.has(layout.RECORDS)
+
     @cached_property
     def tests(self) -> TestSet:
-        """How the test examples divide into clients and subjects."""
+        """How the test examples divide into clients and subjects, as far as the run says."""
         sizes = np.array(self.run.record["test_sizes"])
+        if not self.has_records:
+            return TestSet(sizes)
         return TestSet(sizes, self.run.array(layout.RECORDS, "subjects"))
 
     def summary(self, method: str, metric: Metric) -> dict[str, Any]:
@@ -95,8 +122,16 @@ class Scores:
 
     def mean(self, method: str, metric: Metric) -> float:
         """Return a metric's mean over the clients, or NaN if no client has a value."""
-        mean = self.summary(method, metric)["mean"]
-        return np.nan if mean is None else float(mean)
+        return _number(self.summary(method, metric)["mean"])
+
+    def noise(self, method: str, metric: Metric) -> float:
+        """Return the deviation of the privacy noise in `mean`: 0 for an exact one, or NaN."""
+        return _number(self.summary(method, metric).get("noise", 0.0))
+
+    def client_noises(self, method: str, metric: Metric) -> np.ndarray:
+        """Return the deviation of the privacy noise in each client's value, as `noise` does."""
+        exact = [0.0] * len(self.run.clients)
+        return np.array(self.summary(method, metric).get("noises", exact), float)
 
     def merits(self, method: str, metric: Metric) -> np.ndarray:
         """Return each client's value, negated if lower is better, and NaN where it has none."""
@@ -123,11 +158,44 @@ class Scores:
         return self._records[method]
 
     def gains(self, method: str, over: str) -> Gains:
-        """Return what each client gains by `method` over another, in the leading metric."""
-        return paired_gains(self.lead, self.records(method), self.records(over), self.tests)
+        """Return what each client gains by `method` over another, in the leading metric.
+
+        Without records, only the gains over the BASELINES have intervals.
+        """
+        if self.has_records:
+            return paired_gains(self.lead, self.records(method), self.records(over), self.tests)
+        stored = self.run.methods[method].get("gains", {})
+        if over in stored:
+            return _stored_gains(stored[over])
+        return unpaired_gains(self.merits(method, self.lead), self.merits(over, self.lead))
 
     def _read(self, name: str, key: str) -> np.ndarray:
         array = self.run.array(name, key)
         if array is None:
             raise missing_or_damaged(self.run.path / name)
         return array
+
+
+def unpaired_gains(ours: np.ndarray, theirs: np.ndarray) -> Gains:
+    """Return the differences of two methods' `Scores.merits`, as gains without intervals."""
+    gain = ours - theirs
+    known = gain[np.isfinite(gain)]
+    unknown = np.full(len(gain), np.nan)
+    mean = float(known.mean()) if len(known) else np.nan
+    return Gains(gain=gain, low=unknown, high=unknown, mean=mean, margin=np.nan)
+
+
+def _stored_gains(entry: Mapping[str, Any]) -> Gains:
+    intervals = [interval or [None, None] for interval in entry["intervals"]]
+    low, high = np.array(intervals, float).T
+    return Gains(
+        gain=np.array(entry["per_client"], float),
+        low=low,
+        high=high,
+        mean=_number(entry["mean"]),
+        margin=_number(entry["margin"]),
+    )
+
+
+def _number(stored: float | None) -> float:
+    return np.nan if stored is None else float(stored)

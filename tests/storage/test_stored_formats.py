@@ -182,3 +182,14 @@ def test_a_file_that_cannot_be_migrated_is_called_damaged():
     Path("finished/results.json").write_text(json.dumps(results))
     with pytest.raises(aclmpi.InputError, match=r"results\.json is damaged: it lacks 'per_client'"):
         StoredRun("finished")
+
+
+def test_an_earlier_private_run_warns_and_works_without_the_files_that_it_names():
+    unpack("format-3-private")
+    warning = " ".join(StoredRun("finished").record["warnings"])
+    for name in ("scores.npz", "records.npz", "test_rows.csv"):
+        assert name in warning
+        Path("finished", name).unlink()
+    predicts("finished", "t.csv", "expected.csv")
+    assert main(["report", "finished"]) == 0
+    assert "gives away more than" in Path("finished/report.html").read_text()

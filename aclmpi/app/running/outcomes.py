@@ -15,6 +15,7 @@ from aclmpi.data.federation import Federation
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
 from aclmpi.engine.jobs import Job
+from aclmpi.engine.recording.coordinator import MEAN_TEST_SCORES, TEST_RECORDS
 from aclmpi.engine.recording.progress import Outcome
 from aclmpi.engine.recording.recorder import LatestLoss
 from aclmpi.reports.tensorboard import Log
@@ -61,6 +62,8 @@ class Outcomes:
         self._tests = tests
         self._task = setup.data.task
         self._anonymous = setup.config.anonymous
+        self._has_records = collects_records(setup.everyone.world)
+        self._scores_in_training = setup.everyone.world.aggregator.permits(MEAN_TEST_SCORES)
         self._logs: dict[str, Log] = {}
 
     def show_progress(self, job: Job, share: float) -> None:
@@ -108,24 +111,17 @@ class Outcomes:
         results = {"clients": self.setup.data.federation.names, "methods": self.methods}
         self.folder.write(layout.PARTIAL_RESULTS, results)
 
-    def store(self, names: list[str]) -> tuple[dict[str, Any], str]:
-        """Write the scores of these methods. Return their results, and the metric to judge by.
-
-        That is the task's choice, or its first metric if some method has no value for that one.
-        """
+    def store(self, names: list[str]) -> dict[str, dict[str, Any]]:
+        """Write the records of these methods, and return their results by every metric."""
         scored = {name: self.scored[name] for name in names}
         if self._anonymous:
             store_errors_only(self.folder, scored)
         else:
             store_scores(self.folder, self._task, scored, self._tests)
-        methods = {
+        return {
             name: self.methods[name] | self._results(scored[name], every_metric=True)
             for name in names
         }
-        lead = self._task.lead(self.setup.data.federation.label_counts)
-        if any(method["metrics"][lead]["mean"] is None for method in methods.values()):
-            lead = self._task.metrics[0].name
-        return methods, lead
 
     def _log(self, name: str) -> Log:
         if name not in self._logs:
@@ -133,16 +129,19 @@ class Outcomes:
         return self._logs[name]
 
     def _curves(self, job: Job, outcome: Outcome) -> Curves:
-        """Return an outcome's curves. That of the loss is empty if the job reports none."""
-        scores = _points(job.marks, outcome.scores)
-        if not job.kind.reports_loss:
-            return {"loss": [], self._task.curve: scores}
-        mean_losses = outcome.losses / np.diff(job.curve_ends)
-        losses = _points(job.curve_ends[1:].tolist(), mean_losses)
-        return {"loss": losses, self._task.curve: scores}
+        """Return the curves of the training loss and of the test score. Either may be empty."""
+        curves: Curves = {"loss": [], self._task.curve: []}
+        if job.kind.reports_loss:
+            mean_losses = outcome.losses / np.diff(job.curve_ends)
+            curves["loss"] = _points(job.curve_ends[1:].tolist(), mean_losses)
+        if self._scores_in_training and len(outcome.scores):
+            curves[self._task.curve] = _points(job.marks, outcome.scores)
+        return curves
 
     def _results(self, scored: Scored, *, every_metric: bool) -> dict[str, Any]:
         """Return a method's scores for results.json. An anonymous run has none for a client."""
+        if not self._has_records:
+            return {"metrics": {}}
         results = results_of(self._task, scored, self._tests, every_metric=every_metric)
         if self._anonymous:
             for entry in (results, *results["metrics"].values()):
@@ -167,11 +166,20 @@ def _blank_per_client_values(entry: dict[str, Any]) -> None:
             entry[key] = [None] * len(entry[key])
 
 
+def collects_records(world: World) -> bool:
+    """Return whether rank 0 gets each test example's record. All ranks agree on it."""
+    return world.aggregator.permits(TEST_RECORDS)
+
+
 def gather_test_set(federation: Federation, world: World) -> TestSet:
     """Return the clients' numbers of test examples, and on rank 0 which share a subject.
 
     Every rank must call it. A subject is sent as its number within the client, never by name.
+    A run that collects no records has an empty test set here.
     """
+    if not collects_records(world):
+        return TestSet(np.zeros(len(federation.names), np.int64))
+
     own_subjects = {}
     for client, keys in zip(federation.mine.tolist(), federation.test_split_keys, strict=False):
         if keys is not None:

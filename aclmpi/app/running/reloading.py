@@ -4,22 +4,25 @@ Before training, what never changes in a network is stored once. After it, the m
 as `predict` loads them, and must give the run's scores.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from aclmpi.app.running.handout import HandedModel, TrainedMethod
 from aclmpi.app.running.preparation import Setup
 from aclmpi.app.serving.group_models import GroupModel
-from aclmpi.app.serving.served_run import ServedRun
+from aclmpi.app.serving.served_run import ClientModel, ServedRun
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
 from aclmpi.models import is_built_in
 from aclmpi.models.scopes import adopt_stored_frozen, frozen_state
 from aclmpi.models.state import State, constants_of, load_constants
+from aclmpi.seeding import stream
 from aclmpi.storage import layout
 from aclmpi.storage.folder import RunFolder
 from aclmpi.storage.networks import NetworkFiles
@@ -29,6 +32,7 @@ from aclmpi.tasks.scores import Scored
 # So many models of each method are checked, each on so many test examples of one client.
 MAX_MODELS = 8
 MAX_ROWS = 32
+MADE_UP_ROWS = 8
 # Wide enough for a GPU's rounding against a CPU's.
 RELATIVE_TOLERANCE = 1e-2
 ABSOLUTE_TOLERANCE = 2e-3
@@ -80,26 +84,68 @@ def _store_frozen(files: NetworkFiles, place: int, template: nn.Module, world: W
 def check_served(
     setup: Setup, folder: RunFolder, results: dict[str, Any], scored: dict[str, Scored]
 ) -> list[str]:
-    """Raise InputError unless the stored models answer as they did when they were `scored`.
+    """Raise InputError unless the stored models give the records that were `scored` in training.
 
     Return any notes for the user. For networks that are not built in, also store the
     fingerprints by which serving notices changed code. Only rank 0 calls it, on its own clients.
     """
-    run = StoredRun(folder.path, results)
-    served = ServedRun(run, code=setup.code)
-    has_outside_network = run.has(layout.CONSTANTS)
+    served = ServedRun(StoredRun(folder.path, results), code=setup.code)
+    replays = (
+        _replay_test_rows(setup, served, method, slot, scored[method])
+        for method, entry in served.run.methods.items()
+        for slot in _slots_to_check(setup, np.array(entry["groups"]))
+    )
+    return _judge(replays, folder)
+
+
+def check_served_without_rows(
+    setup: Setup, folder: RunFolder, results: dict[str, Any], methods: list[TrainedMethod]
+) -> list[str]:
+    """Do as `check_served` does, on made-up examples, for a run that keeps no records.
+
+    Its models must answer in serving as they do when they are handed out to be scored.
+    """
+    served = ServedRun(StoredRun(folder.path, results), code=setup.code)
+    everyone = np.arange(len(setup.data.federation.names))
+    replays = (
+        _replay_made_up_rows(setup, served, method, client)
+        for method in methods
+        for client in _one_for_each_model(setup, everyone, method.groups)
+    )
+    return _judge(replays, folder)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replay:
+    """What a model, as it is served, makes of a few examples, and what it should."""
+
+    method: str
+    number: int
+    model: GroupModel
+    found: np.ndarray
+    expected: np.ndarray
+    steady: bool  # whether two of the examples got the same outputs in a batch of their own
+
+
+def _judge(replays: Iterable[Replay], folder: RunFolder) -> list[str]:
+    """Refuse a steady model that answers wrongly. Store the fingerprints, or return a warning."""
+    has_outside_network = folder.has(layout.CONSTANTS)
     fingerprints = {}
     all_steady = True
-    for method, entry in run.methods.items():
-        for slot in _slots_to_check(setup, np.array(entry["groups"])):
-            replay = _replay(setup, served, method, slot)
-            if not replay.steady:
-                all_steady = False
-                continue
-            _check_same_records(replay, scored[method], method)
-            fingerprint = replay.model.fingerprint() if has_outside_network else None
-            if fingerprint is not None:
-                fingerprints[method, replay.number] = fingerprint
+    for replay in replays:
+        if not replay.steady:
+            all_steady = False
+            continue
+        tolerance = ABSOLUTE_TOLERANCE + RELATIVE_TOLERANCE * np.abs(replay.expected)
+        if (np.abs(replay.found - replay.expected) > tolerance).any():
+            raise InputError(
+                f"The stored model {replay.number} of {replay.method} does not answer as the "
+                "trained one did, so the run is not finished. Keep all that the model learns or "
+                "draws at random in parameters and buffers (register_buffer), and train again."
+            )
+        fingerprint = replay.model.fingerprint() if has_outside_network else None
+        if fingerprint is not None:
+            fingerprints[replay.method, replay.number] = fingerprint
     if not all_steady:
         return [UNSTEADY_WARNING]
     if fingerprints:
@@ -107,44 +153,81 @@ def check_served(
     return []
 
 
-def _slots_to_check(setup: Setup, groups: np.ndarray) -> np.ndarray:
-    """Return the slots of some of this rank's tested clients, no two with the same model.
-
-    One client of each architecture comes first. `groups` has each client's model.
-    """
+def _slots_to_check(setup: Setup, groups: np.ndarray) -> list[int]:
+    """Return the slots of some of this rank's clients that have test examples."""
     federation = setup.data.federation
-    tested = np.flatnonzero(federation.test_sizes[federation.mine])
-    architectures = setup.architectures.of_client[federation.mine[tested]]
-    _, first_of_architecture = np.unique(architectures, return_index=True)
-    candidates = np.concatenate([tested[first_of_architecture], tested])
-    _, first_of_model = np.unique(groups[federation.mine[candidates]], return_index=True)
-    return candidates[np.sort(first_of_model)[:MAX_MODELS]]
+    held = federation.mine.tolist()
+    tested = federation.mine[federation.test_sizes[federation.mine] > 0]
+    return [held.index(client) for client in _one_for_each_model(setup, tested, groups)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Replay:
-    """What a stored model makes of one client's first test examples."""
+def _one_for_each_model(setup: Setup, clients: np.ndarray, groups: np.ndarray) -> list[int]:
+    """Return up to MAX_MODELS of `clients`, no two with the same model in `groups`.
 
-    number: int
-    model: GroupModel
-    records: np.ndarray
-    first_row: int  # where these examples begin among those of all clients
-    steady: bool  # whether two of them got the same outputs again, in a batch of their own
+    One client of each architecture comes first.
+    """
+    _, first_of_architecture = np.unique(setup.architectures.of_client[clients], return_index=True)
+    candidates = np.concatenate([clients[first_of_architecture], clients])
+    _, first_of_model = np.unique(groups[candidates], return_index=True)
+    return candidates[np.sort(first_of_model)[:MAX_MODELS]].tolist()
 
 
-def _replay(setup: Setup, served: ServedRun, method: str, slot: int) -> Replay:
-    """Load the model of the client at `slot`, and run it on that client's first test examples."""
+def _replay_test_rows(
+    setup: Setup, served: ServedRun, method: str, slot: int, scored: Scored
+) -> Replay:
+    """Return the replay of the first test examples of the client at `slot`."""
     federation = setup.data.federation
     client = federation.mine[slot]
     x, y = federation.test.of(slot)
     assigned = served.client_model(federation.names[client], method)
     model = served.load_model(method, assigned.number)
-    module = model.for_all_clients()
+    outputs, steady = _served_outputs(served, model, assigned, x[:MAX_ROWS])
+    records = served.task.records(outputs, torch.from_numpy(y[:MAX_ROWS])).numpy()
 
-    rows = torch.arange(min(len(x), MAX_ROWS))
+    first_row = int(federation.test_sizes[:client].sum())
+    expected = scored.records[first_row : first_row + len(records)]
+    return Replay(
+        method=method,
+        number=assigned.number,
+        model=model,
+        # The first column may be whether the likeliest class is right, which a tie decides.
+        found=records[:, 1:],
+        expected=expected[:, 1:],
+        steady=steady,
+    )
+
+
+def _replay_made_up_rows(
+    setup: Setup, served: ServedRun, method: TrainedMethod, client: int
+) -> Replay:
+    """Return the replay of a client's model on inputs within a deviation above the mean."""
+    encoding = served.encoding
+    draws = stream(0, "made-up examples").random((MADE_UP_ROWS, *encoding.shape))
+    x = (np.array(encoding.mean) + np.array(encoding.std) * draws).astype(np.float32)
+    assigned = served.client_model(served.run.clients[client], method.name)
+    model = served.load_model(method.name, assigned.number)
+    outputs, steady = _served_outputs(served, model, assigned, x)
+
+    state = served.run.model(method.name, assigned.number)
+    handed = HandedModel(method, assigned.number, state, setup)
+    return Replay(
+        method=method.name,
+        number=assigned.number,
+        model=model,
+        found=outputs.numpy(),
+        expected=handed.outputs(client, torch.from_numpy(x)).cpu().numpy(),
+        steady=steady,
+    )
+
+
+def _served_outputs(
+    served: ServedRun, model: GroupModel, assigned: ClientModel, x: np.ndarray
+) -> tuple[Tensor, bool]:
+    """Return a client's outputs for `x`, and whether its first two rows get the same ones alone."""
+    module = model.for_all_clients()
+    rows = torch.arange(len(x))
     places = torch.full_like(rows, assigned.place)
     outputs = served.inference.outputs(module, x, rows, places)
-    records = served.task.records(outputs + assigned.offsets, torch.from_numpy(y)[rows])
     again = served.inference.outputs(module, x, rows[:2], places)
     steady = torch.allclose(
         again,
@@ -153,23 +236,4 @@ def _replay(setup: Setup, served: ServedRun, method: str, slot: int) -> Replay:
         atol=ABSOLUTE_TOLERANCE / 10,
         equal_nan=True,
     )
-    return Replay(
-        number=assigned.number,
-        model=model,
-        records=records.numpy(),
-        first_row=int(federation.test_sizes[:client].sum()),
-        steady=steady,
-    )
-
-
-def _check_same_records(replay: Replay, scored: Scored, method: str) -> None:
-    expected = scored.records[replay.first_row : replay.first_row + len(replay.records)]
-    tolerance = ABSOLUTE_TOLERANCE + RELATIVE_TOLERANCE * np.abs(expected)
-    differs = np.abs(replay.records - expected) > tolerance
-    # The first column may be whether the likeliest class is right, which a tie decides.
-    if differs[:, 1:].any():
-        raise InputError(
-            f"The stored model {replay.number} of {method} does not answer as the trained "
-            "one did, so the run is not finished. Keep all that the model learns or draws "
-            "at random in parameters and buffers (register_buffer), and train again."
-        )
+    return outputs + assigned.offsets, steady

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from aclmpi.app.console import Console
-from aclmpi.app.running.outcomes import Outcomes, gather_test_set, store_test_rows
+from aclmpi.app.running.outcomes import Outcomes, gather_test_set
 from aclmpi.app.running.plans import load_or_make_plans
 from aclmpi.app.running.preparation import Request, prepare_run
-from aclmpi.app.running.reloading import check_served, store_fixed_tensors
+from aclmpi.app.running.reloading import store_fixed_tensors
+from aclmpi.app.running.scoring import FinalScores, score_run
 from aclmpi.app.running.setup import Setup
 from aclmpi.app.running.summary import Results, remove_working_files, write_results
 from aclmpi.config import Config
@@ -69,10 +70,10 @@ def run(
         for pooling in poolings:
             _blend(pooling, setup, training, folder)
 
-        store_test_rows(setup.data.federation, folder, world)
+        scores = score_run(setup, folder, plans=plans, outcomes=training.outcomes)
         return world.aggregator.on_root(
             RESULTS,
-            lambda: _finish(setup, training, folder, console, names=list(plans), seconds=seconds),
+            lambda: _finish(setup, training, folder, console, scores=scores, seconds=seconds),
         )
 
 
@@ -153,29 +154,27 @@ def _finish(
     folder: RunFolder,
     console: Console,
     *,
-    names: list[str],
+    scores: FinalScores | None,
     seconds: dict[str, float],
 ) -> Results:
-    """Store the scores of the methods with these `names`, check their models, and end the run.
+    """End the run with these `scores`. Only rank 0 calls it.
 
-    `seconds` has the phases before training. Only rank 0 calls it.
+    `seconds` has the phases before training.
     """
-    assert training.recorder
-    federation = setup.data.federation
-    methods, lead_metric = training.outcomes.store(names)
-
-    so_far = {"task": setup.data.task.name, "clients": federation.names, "methods": methods}
-    for note in check_served(setup, folder, so_far, training.outcomes.scored):
-        federation.notes.append(note)
+    assert training.recorder and scores
+    for note in scores.notes:
+        setup.data.federation.notes.append(note)
         console.say(note)
 
     progress = training.recorder.progress
+    by_phase = _seconds_by_phase(progress)
+    by_phase["evaluate"] += scores.seconds
     return write_results(
         setup,
         folder,
-        methods=methods,
-        seconds={"total": progress.seconds, **seconds, **_seconds_by_phase(progress)},
-        extra={"metric": lead_metric, "schedule": training.schedule_entry},
+        methods=scores.methods,
+        seconds={"total": progress.seconds + scores.seconds, **seconds, **by_phase},
+        extra={"metric": scores.lead_metric, "schedule": training.schedule_entry},
     )
 
 

@@ -11,9 +11,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.mailbox import Mailbox, mailbox
 from aclmpi.distributed.signals import IN_TRAINING, WHILE_SAVING, StopRequests
+from aclmpi.distributed.small_counts import merge_small_bins
 from aclmpi.distributed.world import World
 from aclmpi.engine.recording.progress import Finished, Snapshot, Tally
 from aclmpi.engine.recording.recorder import Recorder
@@ -23,7 +26,8 @@ TRAINING_LOSS = Label("the training loss", Content.STATISTIC)
 MEAN_TEST_SCORES = Label("mean scores on test examples", Content.STATISTIC)
 TEST_RECORDS = Label("each test example's outcome and prediction", Content.PER_ROW)
 ERROR_HISTOGRAMS = Label("each client's histogram of held-out errors", Content.COUNTS)
-CHOSEN_MODELS = Label("the model that each client chose in training", Content.STATISTIC)
+NOISY_HISTOGRAMS = Label("a histogram of errors, from their noisy mean", Content.NOISY)
+MODEL_NUMBERS = Label("which trained model each client has", Content.MODEL)
 TRAINED_MODEL = Label("a trained model", Content.MODEL)
 MODEL_IN_TRAINING = Label("a model in training, with its optimiser's state", Content.MODEL)
 
@@ -85,19 +89,31 @@ class Coordinator:
         self.stage_over = False
 
     def report(self, tally: Tally) -> None:
-        """Tell rank 0 what this rank has done. Each part that it has leaves under its own label."""
-        release = self.world.aggregator.release
+        """Tell rank 0 what this rank has done. Each part that it has leaves under its own label.
+
+        Records stay behind where the run lets none out: its clients are scored after training.
+        """
+        aggregator = self.world.aggregator
         tally = replace(tally)
-        if tally.spans:
-            tally.losses = release(TRAINING_LOSS, tally.losses)
+        if not aggregator.permits(TEST_RECORDS):
+            tally.records = []
+        tally.errors = [
+            (output, client, merge_small_bins(histogram, aggregator.min_count))
+            for output, client, histogram in tally.errors
+        ]
+
+        if np.any(tally.losses):
+            tally.losses = aggregator.release(TRAINING_LOSS, tally.losses)
         if tally.scores:
-            tally.scores = release(MEAN_TEST_SCORES, tally.scores)
+            tally.scores = aggregator.release(MEAN_TEST_SCORES, tally.scores)
         if tally.records:
-            tally.records = release(TEST_RECORDS, tally.records)
+            tally.records = aggregator.release(TEST_RECORDS, tally.records)
         if tally.errors:
-            tally.errors = release(ERROR_HISTOGRAMS, tally.errors)
+            tally.errors = aggregator.release(ERROR_HISTOGRAMS, tally.errors)
+        if tally.noisy_errors:
+            tally.noisy_errors = aggregator.release(NOISY_HISTOGRAMS, tally.noisy_errors)
         if tally.groups:
-            tally.groups = release(CHOSEN_MODELS, tally.groups)
+            tally.groups = aggregator.release(MODEL_NUMBERS, tally.groups)
         self.mail.post(0, tally)
 
     def send_model(self, model: Finished) -> None:

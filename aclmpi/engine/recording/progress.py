@@ -54,6 +54,8 @@ class Tally:
     records: list[tuple[str, int, np.ndarray]] = field(default_factory=list)
     # (output, client, the histogram of its held-out errors)
     errors: list[tuple[str, int, np.ndarray]] = field(default_factory=list)
+    # The same, where the privacy vault made the histogram.
+    noisy_errors: list[tuple[str, int, np.ndarray]] = field(default_factory=list)
     groups: dict[str, list[int]] = field(default_factory=dict)  # by output, each client's model
     ended: bool = False  # whether this rank has reached the end of one of its assignments
 

@@ -226,7 +226,7 @@ class Recorder:
         for output, client, records in tally.records:
             rows = slice(self._first_rows[client], self._first_rows[client + 1])
             outcomes[output].records[rows] = records
-        for output, client, histogram in tally.errors:
+        for output, client, histogram in (*tally.errors, *tally.noisy_errors):
             outcomes[output].errors[client] = histogram
         for output, groups in tally.groups.items():
             outcomes[output].groups = groups

@@ -7,11 +7,14 @@ import numpy as np
 from torch import Tensor
 
 from aclmpi.storage import layout
+from aclmpi.storage.migration.documents import Neighbours
 
 # Since format 2, a test example's record for classes has whether it was right, its class, its
 # loss and the confidence; and then each class's probability, if there are at most so many.
 FIXED_COLUMNS = 4
 MAX_RECORDED_CLASSES = 20
+# In a histogram of a regression's errors.
+ERROR_BINS = 256
 
 
 def lacks_file(name: str, version: int) -> bool:
@@ -46,6 +49,20 @@ def unknown_columns(examples: int, record: dict[str, Any]) -> np.ndarray:
 def empty_histograms(record: dict[str, Any]) -> np.ndarray:
     """Return each client's histogram of errors as classes have it: with no bins."""
     return np.zeros((len(record["clients"]), 0), np.int32)
+
+
+def was_deleted(name: str, record: dict[str, Any], folder: Neighbours) -> bool:
+    """Return whether this is a records.npz that the user deleted, as its run's warning advises."""
+    return name == layout.RECORDS and bool(record["warnings"]) and not folder.has(name)
+
+
+def unknown_errors(
+    record: dict[str, Any], methods: Iterable[str], prefix: str
+) -> dict[str, np.ndarray]:
+    """Return what stands in for a deleted records.npz: histograms of NaN, and so no intervals."""
+    histograms = np.full((len(record["clients"]), ERROR_BINS), np.nan)
+    keys = [f"{method}/errors" for method in methods]
+    return {key: histograms for key in keys if key.startswith(prefix)}
 
 
 def migrate_blend(state: dict[str, Tensor], version: int) -> dict[str, Tensor]:

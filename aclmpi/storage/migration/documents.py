@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from aclmpi.storage import layout
+from aclmpi.storage.migration.private import migrate_private_record
 
 FORMAT = 3
 
@@ -89,6 +90,10 @@ def _record_from_2(record: Document, folder: Neighbours) -> None:
     # such a network was trained on its outputs as they came, and with no `transform_input`.
     record["adapts_models"] = folder.has(layout.CONSTANTS)
 
+    record["warnings"] = []
+    if config.get("privacy"):
+        migrate_private_record(record)
+
 
 def _implied_settings(config: Document) -> dict[str, Document]:
     """Return, by section, what a run did before there were keys whose defaults do otherwise."""
@@ -97,6 +102,9 @@ def _implied_settings(config: Document) -> dict[str, Document]:
         implied["plan"] = {"pooling": "groups"}
     if config["data"]["source"] == "table" and "min_count" not in config["data"]:
         implied["data"] = {"min_count": 1}
+    privacy = config.get("privacy")
+    if privacy:
+        implied["privacy"] = {"trust": "ranks" if privacy["unit"] == "client" else "host"}
     return implied
 
 

@@ -1,0 +1,139 @@
+"""Scoring under disclosure control: each rank scores its own clients, and sends only summaries.
+
+A client with fewer than `min_count` test examples or subjects is not scored at all.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from aclmpi.app.running.handout import HandedModel, TrainedMethod, hand_out
+from aclmpi.app.running.preparation import Setup
+from aclmpi.data.federation import Federation
+from aclmpi.distributed.aggregator import Content, Label
+from aclmpi.distributed.world import World
+from aclmpi.storage.folder import RunFolder
+from aclmpi.tasks.client_summaries import (
+    ClientRecords,
+    ClientSummary,
+    gains_entry,
+    metric_entry,
+    summarise_gain,
+    summarise_metric,
+)
+from aclmpi.tasks.metrics import Metric
+from aclmpi.tasks.scores import BASELINES, leading_metric
+
+CLIENT_METRICS = Label("each client's test scores, with their intervals", Content.STATISTIC)
+CLIENT_GAINS = Label("each client's gain over a baseline, with its interval", Content.STATISTIC)
+
+OwnRecords = dict[int, ClientRecords]  # by client, of those that this rank scores
+
+
+def score_locally(
+    methods: Sequence[TrainedMethod],
+    margins: Mapping[str, np.ndarray],
+    setup: Setup,
+    folder: RunFolder,
+) -> dict[str, dict[str, Any]]:
+    """Return each method's `metrics` and `gains` for results.json. Every rank must call it.
+
+    `margins` has, by method, the error that each client's prediction intervals allow.
+    """
+    task, federation = setup.data.task, setup.data.federation
+    records = {
+        method.name: _own_records(method, margins[method.name], setup, folder) for method in methods
+    }
+    entries = {name: {"metrics": _metric_entries(own, setup)} for name, own in records.items()}
+
+    lead = leading_metric(task, federation.label_counts, entries)
+    for name, entry in entries.items():
+        baselines = [other for other in BASELINES if other in records and other != name]
+        entry["gains"] = {
+            baseline: _gains_entry(lead, records[name], records[baseline], setup)
+            for baseline in baselines
+        }
+    return entries
+
+
+def _own_records(
+    method: TrainedMethod, margins: np.ndarray, setup: Setup, folder: RunFolder
+) -> OwnRecords:
+    """Return the records of this rank's clients that are scored. Every rank must call it."""
+    world, federation = setup.everyone.world, setup.data.federation
+    slots = _scored_slots(federation, world)
+    own = {}
+    for numbers in method.batches():
+        states = hand_out(method, numbers, setup, folder)
+        with world.agreement():
+            for number, state in states.items():
+                model = HandedModel(method, number, state, setup)
+                for client in slots.keys() & set(model.clients.tolist()):
+                    own[client] = _client_records(model, slots[client], margins[client], setup)
+    return own
+
+
+def _scored_slots(federation: Federation, world: World) -> dict[int, int]:
+    """Return the slot of each client that this rank loaded, and that has enough to be scored."""
+    slots = {}
+    for slot, keys in enumerate(federation.test_split_keys):
+        client = int(federation.mine[slot])
+        units = federation.test_sizes[client] if keys is None else len(np.unique(keys))
+        if units >= world.aggregator.min_count:
+            slots[client] = slot
+    return slots
+
+
+def _client_records(model: HandedModel, slot: int, margin: float, setup: Setup) -> ClientRecords:
+    federation = setup.data.federation
+    x, y = federation.test.of(slot)
+    outputs = model.outputs(int(federation.mine[slot]), torch.from_numpy(x))
+    records = setup.data.task.records(outputs, torch.from_numpy(y).to(outputs.device))
+    with_margin = np.column_stack([records.cpu().numpy(), np.full(len(records), margin)])
+
+    subjects = None
+    keys = federation.test_split_keys[slot]
+    if keys is not None:
+        _, subjects = np.unique(keys, return_inverse=True)
+    return ClientRecords(records=with_margin, subjects=subjects)
+
+
+def _metric_entries(own: OwnRecords, setup: Setup) -> dict[str, Any]:
+    """Return every metric's entry for one method. Every rank must call it."""
+    pooled: dict[str, float | None] = {}  # POOLED
+    entries = {}
+    for metric in setup.data.task.metrics:
+        summaries = {}
+        if _has_client_values(metric, setup):
+            summaries = {client: summarise_metric(metric, own[client]) for client in own}
+        clients = _collect(CLIENT_METRICS, summaries, setup)
+        entries[metric.name] = metric_entry(metric, clients, pooled=pooled.get(metric.name))
+    return entries
+
+
+def _gains_entry(
+    metric: Metric, ours: OwnRecords, theirs: OwnRecords, setup: Setup
+) -> dict[str, Any]:
+    """Return what one method gains over another. Every rank must call it."""
+    summaries = {}
+    if _has_client_values(metric, setup):
+        summaries = {
+            client: summarise_gain(metric, ours[client], theirs[client]) for client in ours
+        }
+    return gains_entry(_collect(CLIENT_GAINS, summaries, setup))
+
+
+def _has_client_values(metric: Metric, setup: Setup) -> bool:
+    return len(setup.data.federation.names) <= metric.max_clients
+
+
+def _collect(
+    label: Label, own: dict[int, ClientSummary | None], setup: Setup
+) -> list[ClientSummary | None]:
+    """Return every client's summary, in the clients' order. Every rank must call it."""
+    summaries: dict[int, ClientSummary | None] = {}
+    for of_rank in setup.everyone.world.aggregator.collect(label, own):
+        summaries |= of_rank
+    return [summaries.get(client) for client in range(len(setup.data.federation.names))]

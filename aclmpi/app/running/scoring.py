@@ -1,0 +1,122 @@
+"""The step from a run's trained models to its scores, in the way that its clients are promised.
+
+An ordinary run has collected each test example's record during training. Under `privacy` or
+`disclosure` no record may leave its rank, so the stored models go to the clients instead.
+"""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from aclmpi.app.running.handout import TrainedMethod
+from aclmpi.app.running.local_scoring import score_locally
+from aclmpi.app.running.outcomes import Outcomes, collects_records, store_test_rows
+from aclmpi.app.running.preparation import Setup
+from aclmpi.app.running.reloading import check_served, check_served_without_rows
+from aclmpi.distributed.aggregator import Content, Label
+from aclmpi.engine.recording.coordinator import MODEL_NUMBERS
+from aclmpi.methods.partial.pooling import split_plans
+from aclmpi.planning.plan import Plan
+from aclmpi.storage.folder import RunFolder
+from aclmpi.tasks.scores import leading_metric, margins, store_errors_only
+
+MARGINS = Label("the width of each client's prediction intervals", Content.MODEL)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinalScores:
+    """What scoring adds to results.json."""
+
+    methods: dict[str, dict[str, Any]]  # each one's whole entry
+    lead_metric: str
+    notes: list[str]
+    seconds: float  # spent on computing outputs since training ended
+
+
+def score_run(
+    setup: Setup, folder: RunFolder, *, plans: Mapping[str, Plan], outcomes: Outcomes
+) -> FinalScores | None:
+    """Store what a run keeps of its scores, and check that its stored models can be served.
+
+    Every rank must call it. It returns the scores on rank 0, and None on the others.
+    """
+    if collects_records(setup.everyone.world):
+        return _score_from_records(setup, folder, list(plans), outcomes)
+    return _score_where_the_rows_are(setup, folder, plans, outcomes)
+
+
+def _score_from_records(
+    setup: Setup, folder: RunFolder, names: list[str], outcomes: Outcomes
+) -> FinalScores | None:
+    world = setup.everyone.world
+    store_test_rows(setup.data.federation, folder, world)
+    with world.agreement():
+        if not world.is_root:
+            return None
+        methods = outcomes.store(names)
+        notes = check_served(setup, folder, _results_so_far(setup, methods), outcomes.scored)
+        return _final_scores(setup, methods, notes=notes, seconds=0.0)
+
+
+def _score_where_the_rows_are(
+    setup: Setup, folder: RunFolder, plans: Mapping[str, Plan], outcomes: Outcomes
+) -> FinalScores | None:
+    world = setup.everyone.world
+    methods = world.aggregator.on_root(MODEL_NUMBERS, partial(_trained_methods, plans, outcomes))
+    by_method = world.aggregator.on_root(MARGINS, partial(_margins, setup, outcomes))
+
+    # Before the scores, which a private run can release only once.
+    notes = []
+    with world.agreement():
+        if world.is_root:
+            store_errors_only(folder, {name: outcomes.scored[name] for name in plans})
+            results = _results_so_far(setup, {name: outcomes.methods[name] for name in plans})
+            notes = check_served_without_rows(setup, folder, results, methods)
+
+    began = time.perf_counter()
+    scores = score_locally(methods, by_method, setup, folder)  # PRIVATE
+    seconds = time.perf_counter() - began
+    if not world.is_root:
+        return None
+
+    entries = {}
+    for name in plans:
+        headline = setup.data.task.headline_results(scores[name]["metrics"])
+        entries[name] = headline | outcomes.methods[name] | scores[name]
+    return _final_scores(setup, entries, notes=notes, seconds=seconds)
+
+
+def _trained_methods(plans: Mapping[str, Plan], outcomes: Outcomes) -> list[TrainedMethod]:
+    _, poolings = split_plans(plans)
+    blends = {pooling.method for pooling in poolings}
+    return [
+        TrainedMethod(
+            name=name,
+            groups=np.array(outcomes.methods[name]["groups"]),
+            label_prior=bool(plan.label_prior),
+            is_blend=name in blends,
+        )
+        for name, plan in plans.items()
+    ]
+
+
+def _margins(setup: Setup, outcomes: Outcomes) -> dict[str, np.ndarray]:
+    task = setup.data.task
+    return {name: margins(task, scored.errors) for name, scored in outcomes.scored.items()}
+
+
+def _results_so_far(setup: Setup, methods: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Return as much of results.json as serving needs."""
+    clients = setup.data.federation.names
+    return {"task": setup.data.task.name, "clients": clients, "methods": methods}
+
+
+def _final_scores(
+    setup: Setup, methods: dict[str, dict[str, Any]], *, notes: list[str], seconds: float
+) -> FinalScores:
+    lead = leading_metric(setup.data.task, setup.data.federation.label_counts, methods)
+    return FinalScores(methods=methods, lead_metric=lead.name, notes=notes, seconds=seconds)
