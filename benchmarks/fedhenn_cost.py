@@ -15,36 +15,52 @@ from aclmpi.app.running.preparation import Request, Setup, prepare_run
 from aclmpi.config import load_config
 from aclmpi.distributed.world import World
 from aclmpi.engine.jobs import Job
+from aclmpi.engine.rounds.kind import Rounds
 from aclmpi.engine.rounds.sampling import Hosting
-from aclmpi.engine.rounds.work import RoundMethod
+from aclmpi.engine.rounds.work import RoundWork
 from aclmpi.methods.registry import METHODS
 from aclmpi.planning.plan import by_size
 
 
-def method_for(setup: Setup, name: str) -> RoundMethod:
-    config, data, architectures, everyone = setup[:4]
+def method_for(setup: Setup, name: str) -> RoundWork:
+    config, data = setup.config, setup.data
+    architectures, everyone = setup.architectures, setup.everyone
     sizes, groups = data.federation.sizes, np.arange(len(data.federation.names))
-    job, hosting = (
-        Job(name, groups, by_size(groups, sizes), 100, 0.01),
-        Hosting(sizes, 1, None, sizes),
+    method = METHODS[name].training.create_method(config)
+    job = Job(
+        name=name,
+        kind=Rounds(method),
+        groups=groups,
+        weights=by_size(groups, sizes),
+        steps=100,
+        lr=0.01,
     )
-    return METHODS[name].rounds(job, architectures, data, everyone, config, hosting)
+    hosting = Hosting(sizes, ranks=1)
+    return RoundWork(
+        job,
+        method,
+        config.fed,
+        architectures=architectures,
+        data=data,
+        team=everyone,
+        hosting=hosting,
+    )
 
 
 def rounds(setup: Setup, name: str) -> Callable[[], float]:
     """With one client a round, which also bears the whole cost of the round's target."""
     method, counter = method_for(setup, name), itertools.count()
-    return lambda: method.play(next(counter), np.array([0]))
+    return lambda: method.averaging.play(next(counter), np.array([0]))
 
 
 def memory(setup: Setup) -> list[str]:
     method, process = method_for(setup, "fedhenn"), psutil.Process()
-    method.play(0, np.arange(10))
-    method.personal.clear()
+    method.averaging.play(0, np.arange(10))
+    method.hosted.states.clear()
     before = process.memory_info().rss
     for number, drawn in enumerate(np.arange(500).reshape(10, 50)):
-        method.play(number, drawn)
-    needed = 500 * method.shared[0].nbytes
+        method.averaging.play(number, drawn)
+    needed = 500 * method.server.weights[0].nbytes
     return [f"{size / 2**20:.0f}" for size in (needed, process.memory_info().rss - before)]
 
 

@@ -24,17 +24,33 @@ from aclmpi.distributed.devices import has_fast_bf16
 from aclmpi.distributed.world import World
 from aclmpi.engine.evaluation import score
 from aclmpi.engine.jobs import Job
-from aclmpi.engine.stepwise.work import GroupTrainer
+from aclmpi.engine.stepwise.kind import Stepwise
+from aclmpi.engine.stepwise.work import Recipe, StepwiseWork
 from aclmpi.planning.plan import by_size
 
 BATCH, LR = 60, 0.02
 
 
-def group_trainer(setup: Setup, bf16: bool, steps: int) -> GroupTrainer:
-    config, data, architectures, everyone = setup[:4]
+def group_trainer(setup: Setup, bf16: bool, steps: int) -> StepwiseWork:
+    config, data = setup.config, setup.data
+    architectures, everyone = setup.architectures, setup.everyone
     groups = np.zeros(len(data.federation.names), np.int64)
-    job = Job("group", groups, by_size(groups, data.federation.sizes), steps, LR)
-    return GroupTrainer(job, [0], replace(architectures, bf16=bf16), data, everyone, config.train)
+    job = Job(
+        name="group",
+        kind=Stepwise(),
+        groups=groups,
+        weights=by_size(groups, data.federation.sizes),
+        steps=steps,
+        lr=LR,
+    )
+    return StepwiseWork(
+        job,
+        [0],
+        Recipe(architecture=0, config=config.train),
+        architectures=replace(architectures, bf16=bf16),
+        data=data,
+        team=everyone,
+    )
 
 
 def ours(setup: Setup, bf16: bool) -> Callable[[], None]:

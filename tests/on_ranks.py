@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 from planted import slow_steps
-from reference import trained, trainer_of
+from reference import job_of, trained, trainer_of
 from scipy.sparse import csr_array
 from support import IN_ROUNDS, largest_difference, set_up, write_clients, write_idx
 
@@ -31,7 +31,6 @@ from aclmpi.distributed.reducer import connect
 from aclmpi.distributed.shards import Sharded
 from aclmpi.distributed.teams import Team, form_teams
 from aclmpi.distributed.world import World
-from aclmpi.engine.jobs import Job
 from aclmpi.engine.loop import Loop
 
 ARRAYS = {"data": {"source": "arrays", "path": "clients"}}
@@ -80,7 +79,7 @@ def gradients(world):
             with prepare_run(load_config(ARRAYS, overrides), world, Console(False)) as setup:
                 trainer = trained(setup, 20, pinned=pinned)
         assert isinstance(trainer.layout, Sharded) == sharded
-        whole = (2 + len(trainer.optimiser.state)) * trainer.stack.parameters.nbytes
+        whole = (2 + len(trainer.trainer.optimiser.state)) * trainer.stack.parameters.nbytes
         assert trainer.model_bytes() < 0.8 * whole if sharded else trainer.model_bytes() == whole
         torch.save(
             [m.state_dict() for m in trainer.stack.models], f"case{number}-rank{world.rank}.pt"
@@ -107,7 +106,7 @@ def local_steps(world):
     with set_up(ARRAYS, *overrides) as setup:
         alpha = setup.data.federation.sizes / setup.data.federation.sizes.sum()
         trainer = trainer_of(
-            setup, Job("t", np.zeros(6, int), csr_array(alpha[None]), 3, 0.05), [0], True
+            setup, job_of(np.zeros(6, int), csr_array(alpha[None]), 3, 0.05), [0], True
         )
         share = alpha[setup.data.federation.mine].sum()
         optimizer = torch.optim.SGD(setup.architectures.templates[0].parameters(), 0.05, 0.9)
@@ -130,7 +129,7 @@ def local_steps(world):
 def batch_norm(world):
     with set_up(ARRAYS, "model=own_models:input_statistics", "train.batch=60") as setup:
         trainer = trainer_of(
-            setup, Job("t", np.zeros(6, int), csr_array(np.full((1, 6), 1 / 6)), 5, 0.05), [0]
+            setup, job_of(np.zeros(6, int), csr_array(np.full((1, 6), 1 / 6)), 5, 0.05), [0]
         )
         expected = torch.zeros(8)
         for step in range(5):
@@ -267,7 +266,7 @@ def interrupted_teams(world):
 
 def stopped_after(steps, config, out):
     """Whether the run finished, with a signal to this rank after so many of its steps."""
-    taken, real = itertools.count(1), Loop._pauses
+    taken, real = itertools.count(1), Loop._poll
 
     def pauses(*arguments):
         if next(taken) == steps:
@@ -275,7 +274,7 @@ def stopped_after(steps, config, out):
         return real(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Loop, "_pauses", pauses)
+        patch.setattr(Loop, "_poll", pauses)
         patch.setattr("aclmpi.engine.loop.POLL_SECONDS", 0)
         try:
             aclmpi.run(config, out, resume=True)

@@ -8,8 +8,10 @@ from scipy.sparse import csr_array
 from support import set_up
 
 from aclmpi.engine.jobs import Job
-from aclmpi.engine.stepwise.batches import Batches, Member
-from aclmpi.engine.stepwise.work import GroupTrainer, Recipe
+from aclmpi.engine.stepwise.batches import WeightedBatches
+from aclmpi.engine.stepwise.kind import Stepwise
+from aclmpi.engine.stepwise.teammates import Teammate
+from aclmpi.engine.stepwise.work import Recipe, StepwiseWork
 
 WEIGHTS = np.array(
     [
@@ -21,18 +23,25 @@ WEIGHTS = np.array(
 GROUPS = np.array([0, 0, 2, 1, 1, 1])
 
 
+def job_of(groups, weights, steps, lr, **more):
+    """A stepwise job, unless it is given another `kind`."""
+    fields = {"name": "test", "kind": Stepwise()} | more
+    return Job(groups=groups, weights=weights, steps=steps, lr=lr, **fields)
+
+
 def job(steps, label_prior=False):
-    return Job("test", GROUPS, csr_array(WEIGHTS), steps, 0.05, label_prior)
+    return job_of(GROUPS, csr_array(WEIGHTS), steps, 0.05, label_prior=label_prior)
 
 
 def trainer_of(setup, job, models, pinned=False, start=None):
     """For a team of all ranks. Unless `pinned`, each of them reads every client."""
-    config, data, architectures, everyone = setup[:4]
+    config, data = setup.config, setup.data
+    architectures, everyone = setup.architectures, setup.everyone
     if not pinned:
         data.borrow(np.arange(len(job.groups)))
     holders = data.federation.owners if pinned else None
     recipe = Recipe(architecture=0, config=config.train)
-    return GroupTrainer(
+    return StepwiseWork(
         job,
         models,
         recipe,
@@ -58,7 +67,7 @@ def plain_training(config, overrides, steps, label_prior=False):
         x = (setup.data.train.x - setup.data.train.x.mean(0)) / setup.data.train.x.std(
             0, correction=0
         )
-        batches = Batches(job(steps), [0, 1, 2], Member(), setup.data, train, 0)
+        batches = WeightedBatches(job(steps), [0, 1, 2], Teammate(), setup.data, train, seed=0)
         for k, alpha in enumerate(WEIGHTS):
             model = copy.deepcopy(setup.architectures.templates[0])
             decay = train.weight_decay

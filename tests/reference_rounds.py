@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 
-from aclmpi.engine.rounds.local import epoch_batches
+from aclmpi.engine.rounds.epochs import epoch_batches
 from aclmpi.engine.rounds.sampling import ClientSampler
 from aclmpi.seeding import stream
 

@@ -22,8 +22,9 @@ from aclmpi.app.running.preparation import prepare_run
 from aclmpi.config import load_config
 from aclmpi.distributed.world import World
 from aclmpi.methods.registry import METHODS
+from aclmpi.methods.training import InRounds
 
-IN_ROUNDS = [name for name, method in METHODS.items() if method.rounds]
+IN_ROUNDS = [name for name, method in METHODS.items() if isinstance(method.training, InRounds)]
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 SHARED = ROOT.parent / "shared/data"

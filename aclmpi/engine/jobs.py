@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -11,7 +11,6 @@ from torch import nn
 
 from aclmpi.data.partitioning.folds import Held
 from aclmpi.engine.arithmetic import ceil_div
-from aclmpi.engine.kind import SHARED as SHARED
 from aclmpi.engine.kind import WorkKind
 from aclmpi.errors import InputError
 from aclmpi.models.state import State
@@ -23,48 +22,23 @@ class Diverged(InputError):
     """A model is no longer finite. Every rank of its team raises this at the same step."""
 
 
-class Members(NamedTuple):  # SHIM
-    architecture: int
-    settings: dict[str, Any]
-    begin: Callable[[nn.Module, int], None]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
     """The training of one method's models. Its `kind` says how they train, and what a step is."""
 
     name: str
+    kind: WorkKind
     groups: np.ndarray  # each client's model
     weights: csr_array  # (models, clients); rows sum to 1
     steps: int
     lr: float
     label_prior: bool = False
-    kind: WorkKind = None  # type: ignore[assignment]
     base: str | None = None  # the job whose model of their architecture these start from
     part_of: str | None = None  # the method whose ensemble its models join, if they serve no client
     stride: int = 1  # steps between the points at which a team holds the same models
     evaluations: int = 1
     held: tuple[Held, ...] = ((),)  # the folds that the models do not train on, by turns
     patience: int = 0
-    members: Members | None = None
-
-    def __post_init__(self) -> None:  # SHIM
-        from aclmpi.engine.stepwise.kind import EnsembleMembers, Stepwise
-
-        if self.members and self.kind is None:
-            kind = EnsembleMembers(**self.members._asdict())
-            object.__setattr__(self, "kind", kind)
-        elif self.kind is None:
-            object.__setattr__(self, "kind", Stepwise())
-        elif isinstance(self.kind, EnsembleMembers):
-            object.__setattr__(self, "members", self.kind)
-
-    @property
-    def rounds(self) -> bool:  # SHIM
-        return self.kind.step_name == "round"
-
-    def served(self, models: Sequence[int]) -> np.ndarray:  # SHIM
-        return self.curve_shares(models)
 
     @property
     def model_count(self) -> int:

@@ -1,6 +1,5 @@
 """The one loop: a rank goes through its assignments, and trains, scores and passes on each."""
 
-import itertools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from safetensors.torch import load, save
+from torch import nn
 
 from aclmpi.distributed.teams import Team, form_teams
 from aclmpi.engine.data import ClientData
@@ -16,11 +16,18 @@ from aclmpi.engine.jobs import Diverged, Output, Work
 from aclmpi.engine.recording.coordinator import Coordinator
 from aclmpi.engine.recording.progress import Finished, Snapshot, Tally
 from aclmpi.engine.scheduling.schedule import Assignment, Stage
-from aclmpi.models.state import state_of
+from aclmpi.models.scopes import state_to_send
+from aclmpi.models.state import State
 
 # How often a rank looks at its mail, and tells rank 0 how far it is.
 POLL_SECONDS = 0.1
 REPORT_SECONDS = 0.5
+# With many ranks, each reports less often, so that rank 0 gets no more than this in a second.
+MAX_REPORTS_A_SECOND = 100
+# The steps between two looks at the mail grow at most by this factor, in case a pace was a fluke.
+MAX_BURST_GROWTH = 8
+
+CreateWork = Callable[[Assignment, Team], Work]
 
 
 @dataclass
@@ -32,133 +39,212 @@ class Usage:
     model_bytes: int = 0  # held at one time, at most
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Poll:
+    """What the ranks of a team have agreed between two bursts of steps."""
+
+    wants_meeting: bool  # whether any of them does
+    step_seconds: float  # of the slowest
+
+
 class Loop:
+    """Takes one rank through the stages of a schedule. It knows work only by the `Work` protocol.
+
+    Steps are taken in bursts of about `POLL_SECONDS`. Between two, a team votes on whether to
+    pause for a meeting of all ranks.
+    """
+
     def __init__(self, data: ClientData, everyone: Team, coordinator: Coordinator) -> None:
-        self.data, self.everyone, self.coordinator = data, everyone, coordinator
-        self.mail, self.rank = coordinator.mail, everyone.world.rank
+        self._data = data
+        self._everyone = everyone
+        self._coordinator = coordinator
+        self._report_seconds = max(REPORT_SECONDS, everyone.world.size / MAX_REPORTS_A_SECOND)
+        self._tally = Tally(job="")
+        self._reported_at = time.perf_counter()
         self.usage = Usage()
-        self._tally, self._reported = Tally(""), time.perf_counter()
 
-    def run(self, stage: Stage, make_work: Callable[[Assignment, Team], Work]) -> None:
-        """Collective. A rank is in one team at most, and does that team's work before its own."""
-        coordinator, alone = self.coordinator, self.everyone.alone()
-        coordinator.begin_stage(sum(len(assignment.ranks) for assignment in stage.assignments))
-        with form_teams(stage.teams, self.everyone) as team:
-            for assignment in stage.of(self.rank):
-                own = team if len(assignment.ranks) > 1 else alone
-                self._carry_out(assignment, own, make_work)
-                if self._pauses(own, 0.0)[0]:
+    def run(self, stage: Stage, create_work: CreateWork) -> None:
+        """Do this rank's part of a stage, and wait for its end. Every rank must call it.
+
+        A rank is in one team at most, and does that team's work before its own.
+        """
+        coordinator = self._coordinator
+        alone = self._everyone.alone()
+        coordinator.begin_stage(sum(assignment.team_size for assignment in stage.assignments))
+        with form_teams(stage.teams, self._everyone) as own_team:
+            for assignment in stage.of(self._everyone.world.rank):
+                team = own_team if assignment.team_size > 1 else alone
+                self._carry_out(assignment, team, create_work)
+                if self._poll(team, 0.0).wants_meeting:
                     coordinator.meet()
-            self._idle(lambda: coordinator.stage_over)
+            self._wait_until(lambda: coordinator.stage_over)
 
-    def _carry_out(
-        self, assignment: Assignment, team: Team, make_work: Callable[[Assignment, Team], Work]
-    ) -> None:
-        waiting = self.coordinator.waiting.setdefault(assignment.job, {})
-        if assignment.first:
-            self._idle(lambda: all(number in waiting for number in assignment.models))
-        self._tally, sent = Tally(assignment.job), team.reducer.bytes_sent
-        with self._timed("train", team):
-            work = make_work(assignment, team)
-            if assignment.first:
-                scheduled = work.job.scheduled_models
-                numbers = [n for n in waiting if n in assignment.models or n not in scheduled]
-                work.restore({number: load(waiting.pop(number).data) for number in numbers})
+    def _carry_out(self, assignment: Assignment, team: Team, create_work: CreateWork) -> None:
+        """Create or resume an assignment's work, take its steps, and hand on what is unfinished."""
+        arrived = self._coordinator.waiting.setdefault(assignment.job, {})
+        resumes = assignment.first > 0
+        if resumes:
+            self._wait_until(lambda: all(number in arrived for number in assignment.models))
+        self._tally = Tally(job=assignment.job)
+        sent_before = team.reducer.bytes_sent
+        with self._time_phase("train", team):
+            work = create_work(assignment, team)
+            if resumes:
+                work.restore(_take_snapshots(arrived, work, assignment))
+
         self._train(work, assignment, team)
         if assignment.successor is not None:
-            for snapshot in self._snapshots(work, assignment.last):
-                self.coordinator.hand_over(snapshot, assignment.successor)
+            for snapshot in _pack_snapshots(work, assignment.last):
+                self._coordinator.hand_over(snapshot, assignment.successor)
         self._tally.ended = True
         self._report()
+
         self.usage.examples += work.examples
-        self.usage.bytes_sent += round(team.reducer.bytes_sent - sent)
+        self.usage.bytes_sent += round(team.reducer.bytes_sent - sent_before)
         self.usage.model_bytes = max(self.usage.model_bytes, work.model_bytes())
         team.reducer.release()
 
     def _train(self, work: Work, assignment: Assignment, team: Team) -> None:
-        marks, stride = work.job.marks, work.job.stride
-        done, interval = assignment.first, stride
-        share = float(work.job.curve_shares(assignment.models).sum()) / team.world.size
+        """Take an assignment's steps in bursts, none of which goes past an evaluation."""
+        marks = work.job.marks
+        curve_share = float(work.job.curve_shares(assignment.models).sum()) / team.world.size
+        done = assignment.first
+        burst = work.job.stride
         while done < assignment.last:
-            first, began = done, time.perf_counter()
-            done = min(first + interval, assignment.last, next(m for m in marks if m > first))
-            try:
-                with self._timed("train", team):
-                    for step in range(first, done):
-                        work.step(step)
-                    self._tally.losses += work.settle(done)
-            except Diverged as error:
-                self.coordinator.failure = error
-                self.coordinator.meet()  # which raises it on every rank
-            pace = (time.perf_counter() - began) / (done - first)
-            self._tally.steps += (done - first) * len(assignment.models) * team.world.is_root
-            self._tally.spans.append((first, done, share))
-            if done in marks:
-                self._evaluate(work, marks.index(done), done == marks[-1], team)
-            if done == assignment.last:
-                return
-            pause, pace = self._pauses(team, pace)
-            quiet = time.perf_counter() - self._reported
-            if pause or quiet > max(REPORT_SECONDS, self.everyone.world.size / 100):
-                self._report()
-            if pause:
-                self.coordinator.meet(self._snapshots(work, done))
-            seconds = min(POLL_SECONDS, self.coordinator.checkpoint_seconds)
-            interval = stride * max(1, int(min(seconds / pace, 8 * interval)) // stride)
+            first = done
+            next_mark = next(mark for mark in marks if mark > first)
+            done = min(first + burst, next_mark, assignment.last)
+            step_seconds = self._take_steps(work, first, done, team)
+            self._tally.spans.append((first, done, curve_share))
+            if team.world.is_root:
+                self._tally.steps += (done - first) * len(assignment.models)
+            if done == next_mark:
+                self._evaluate(work, team, point=marks.index(done), is_final=done == marks[-1])
+            if done < assignment.last:
+                poll = self._pause_if_wanted(work, team, done, step_seconds)
+                burst = self._next_burst(burst, work.job.stride, poll.step_seconds)
 
-    def _evaluate(self, work: Work, point: int, final: bool, team: Team) -> None:
-        tally, scored = self._tally, np.count_nonzero(self.data.federation.test_sizes)
-        job, data = work.job, self.data
-        with self._timed("evaluate", team):
-            outputs = dict(zip(job.outputs, work.outputs(), strict=True))
+    def _take_steps(self, work: Work, first: int, last: int, team: Team) -> float:
+        """Take the steps from `first` up to `last`, and return the seconds that each took."""
+        began = time.perf_counter()
+        try:
+            with self._time_phase("train", team):
+                for step in range(first, last):
+                    work.step(step)
+                self._tally.losses += work.settle(last)
+        except Diverged as error:
+            self._coordinator.failure = error
+            self._coordinator.meet()  # which raises it on every rank
+        return (time.perf_counter() - began) / (last - first)
+
+    def _pause_if_wanted(self, work: Work, team: Team, done: int, step_seconds: float) -> _Poll:
+        """Report progress if that is due, and go to a meeting if the team votes for one."""
+        poll = self._poll(team, step_seconds)
+        is_report_due = time.perf_counter() - self._reported_at > self._report_seconds
+        if poll.wants_meeting or is_report_due:
+            self._report()
+        if poll.wants_meeting:
+            self._coordinator.meet(_pack_snapshots(work, done))
+        return poll
+
+    def _next_burst(self, burst: int, stride: int, step_seconds: float) -> int:
+        """Return the number of steps to take before the next poll: one whole stride or more."""
+        seconds = min(POLL_SECONDS, self._coordinator.checkpoint_seconds)
+        steps = int(min(seconds / step_seconds, MAX_BURST_GROWTH * burst))
+        return stride * max(1, steps // stride)
+
+    def _poll(self, team: Team, step_seconds: float) -> _Poll:
+        """Look at the mail, and vote. Every rank of the team must call it."""
+        own_vote = np.array([self._coordinator.wants_meeting(), step_seconds])
+        highest, request = team.world.start_max(own_vote)
+        # A teammate may need rank 0 to take in its models first, so mail is read meanwhile.
+        self._coordinator.mail.wait(request.Test)
+        wants_meeting, slowest = highest
+        return _Poll(wants_meeting=bool(wants_meeting), step_seconds=float(slowest))
+
+    def _evaluate(self, work: Work, team: Team, *, point: int, is_final: bool) -> None:
+        """Score each output for a point of the curve. After the last step, store its models."""
+        with self._time_phase("evaluate", team):
+            outputs = dict(zip(work.job.outputs, work.outputs(), strict=True))
             for name, output in outputs.items():
-                found = list(score(output, work.clients, data, job.label_prior))
-                means = (float(records[:, 0].mean(dtype=np.float64)) for _, records in found)
-                tally.scores.append((name, point, sum(means) / scored))
-                tally.records += [(name, client, records) for client, records in found if final]
-                if final and data.task.bins and output.errors is not None:
-                    tally.errors += [(name, c, output.errors) for c in work.clients.tolist()]
-                elif final and data.task.bins:
-                    held = score(output, work.clients, data, job.label_prior, job.held_by(0))
-                    tally.errors += [(name, c, data.task.histogram(r)) for c, r in held]
-        with self._timed("store", team):
-            for name, output in outputs.items() if final else ():
-                self._store(name, output, work.clients)
-                if job.kind.reports_groups and team.world.is_root:
-                    tally.groups[name] = output.groups.tolist()
+                records = dict(score(output, work.clients, self._data, work.job.label_prior))
+                self._tally.scores.append((name, point, self._part_of_mean_score(records)))
+                if is_final:
+                    self._tally.records += [(name, c, own) for c, own in records.items()]
+                    histograms = self._error_histograms(work, output)
+                    self._tally.errors += [(name, c, own) for c, own in histograms.items()]
+        if not is_final:
+            return
+        with self._time_phase("store", team):
+            for name, output in outputs.items():
+                self._send_models(name, output, work.clients)
+                if work.job.kind.reports_groups and team.world.is_root:
+                    self._tally.groups[name] = output.groups.tolist()
 
-    def _store(self, name: str, output: Output, clients: np.ndarray) -> None:
-        """A model is sent by the rank that scores its first client."""
-        firsts = np.intersect1d(np.unique(output.groups, return_index=True)[1], clients).tolist()
-        used = ((int(output.groups[client]), output.model_of(client)) for client in firsts)
-        for number, model in itertools.chain(used, output.unused.items()):
-            data = save(model if isinstance(model, dict) else state_of(model))
-            self.mail.post(0, Finished(name, number, data), len(data))
+    def _part_of_mean_score(self, records: dict[int, np.ndarray]) -> float:
+        """Return what these clients add to all clients' mean of a record's first value."""
+        scored_clients = np.count_nonzero(self._data.federation.test_sizes)
+        means = [float(own[:, 0].mean(dtype=np.float64)) for own in records.values()]
+        return float(sum(means) / scored_clients)
 
-    def _snapshots(self, work: Work, step: int) -> Iterator[Snapshot]:
-        for number, state in work.snapshots():
-            yield Snapshot(work.job.name, number, step, save(state))
+    def _error_histograms(self, work: Work, output: Output) -> dict[int, np.ndarray]:
+        """Return each client's histogram of errors, if the task makes intervals from them."""
+        task = self._data.task
+        if not task.bins:
+            return {}
+        if output.errors is not None:
+            return dict.fromkeys(work.clients.tolist(), output.errors)
+        job = work.job
+        held_out = score(output, work.clients, self._data, job.label_prior, held=job.held_by(0))
+        return {client: task.histogram(records) for client, records in held_out}
 
-    def _pauses(self, team: Team, pace: float) -> tuple[bool, float]:
-        """Collective in the team: whether any member wants a meeting, and the slowest `pace`."""
-        wanted = self.coordinator.wants_meeting()
-        found, request = team.world.start_max(np.array([wanted, pace]))
-        self.mail.wait(request.Test)  # a teammate may need rank 0 to take in its models first
-        return bool(found[0]), float(found[1])
+    def _send_models(self, name: str, output: Output, clients: np.ndarray) -> None:
+        """Mail finished models to rank 0. Each comes from the rank that scores its first client."""
+        _, first_clients = np.unique(output.groups, return_index=True)
+        for client in np.intersect1d(first_clients, clients).tolist():
+            self._send_model(name, int(output.groups[client]), output.model_of(client))
+        for number, model in output.unused.items():
+            self._send_model(name, number, model)
 
-    def _idle(self, until: Callable[[], bool]) -> None:
-        while not until():
-            self.mail.wait(lambda: until() or self.coordinator.wants_meeting())
-            if not until():
-                self.coordinator.meet()
+    def _send_model(self, name: str, number: int, model: nn.Module | State) -> None:
+        state = state_to_send(model) if isinstance(model, nn.Module) else model
+        self._coordinator.send_model(Finished(output=name, number=number, data=save(state)))
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        """Read mail and go to meetings until a condition holds."""
+        coordinator = self._coordinator
+        while not condition():
+            coordinator.mail.wait(lambda: condition() or coordinator.wants_meeting())
+            if not condition():
+                coordinator.meet()
 
     def _report(self) -> None:
-        self.mail.post(0, self._tally)
-        self._tally, self._reported = Tally(self._tally.job), time.perf_counter()
+        self._coordinator.report(self._tally)
+        self._tally = Tally(job=self._tally.job)
+        self._reported_at = time.perf_counter()
 
     @contextmanager
-    def _timed(self, phase: str, team: Team) -> Iterator[None]:
-        began, before = time.perf_counter(), team.reducer.communication
+    def _time_phase(self, phase: str, team: Team) -> Iterator[None]:
+        """Add the time of a block to the tally, and the part of it that went on the team's sums."""
+        began = time.perf_counter()
+        communication_before = team.reducer.communication
         yield
         self._tally.seconds[phase] += time.perf_counter() - began
-        self._tally.seconds["communication"] += team.reducer.communication - before
+        self._tally.seconds["communication"] += team.reducer.communication - communication_before
+
+
+def _take_snapshots(
+    arrived: dict[int, Snapshot], work: Work, assignment: Assignment
+) -> dict[int, State]:
+    """Remove an assignment's snapshots from those of its job that have arrived, and unpack them.
+
+    They are those of its models, and any that belong to no scheduled model, such as a client's.
+    """
+    of_other_assignments = set(work.job.scheduled_models) - set(assignment.models)
+    numbers = [number for number in arrived if number not in of_other_assignments]
+    return {number: load(arrived.pop(number).data) for number in numbers}
+
+
+def _pack_snapshots(work: Work, step: int) -> Iterator[Snapshot]:
+    for number, state in work.snapshots():
+        yield Snapshot(job=work.job.name, number=number, step=step, data=save(state))

@@ -74,7 +74,8 @@ def train(
     data.federation.read = None  # it may hold a whole table
 
     checkpoint_seconds = workload.config.train.checkpoint_seconds
-    with Coordinator(world, recorder, stop, checkpoint_seconds).connected() as coordinator:
+    coordinator = Coordinator(world, recorder, stop=stop, checkpoint_seconds=checkpoint_seconds)
+    with coordinator.connected():
         if recorder:
             _send_snapshots(workload, schedule, recorder, coordinator)
         coordinator.mail.flush()

@@ -1,6 +1,7 @@
 """FedHeNN's alignment set, and its penalty η (1 − CKA)."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -8,69 +9,96 @@ import torch
 from torch import Tensor, nn
 
 from aclmpi.config import ModelConfig
-from aclmpi.engine.rounds.work import RoundMethod
+from aclmpi.config.federated import AlignmentConfig
+from aclmpi.distributed.aggregator import Content, Label
+from aclmpi.engine.architectures import Architectures
+from aclmpi.engine.rounds.objective import ClientPenalty
+from aclmpi.engine.rounds.round import Round
 from aclmpi.methods.cka import cka
 from aclmpi.models.inference import in_batches
 from aclmpi.models.layers import representation
 from aclmpi.seeding import stream
 
-POWERS = {"constant": 0.0, "sqrt": 0.5, "linear": 1.0}
-# From a client to the representations that it aligns with, and their weights.
-Targets = Callable[[int], tuple[Sequence[Tensor], Sequence[float]]]
+RAW_INPUTS = Label("the raw inputs of FedHeNN's alignment set", Content.PER_ROW)
+# By `fed.alignment.schedule`, the power of the round's number by which η grows.
+GROWTH_POWERS = {"constant": 0.0, "sqrt": 0.5, "linear": 1.0}
 
 
-def check_representation(model: nn.Module, config: ModelConfig, shape: tuple[int, ...]) -> None:
-    zeros = torch.zeros(2, *shape)
-    in_batches(model, torch.arange(2), 1, lambda _: representation(model, zeros, config.layer))
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """What a client aligns with: some models' representations of the set, and their weights."""
+
+    representations: Sequence[Tensor]
+    weights: Sequence[float]
 
 
-class Alignment:
-    """One round's set. Making it is collective in the team.
+@dataclass(frozen=True, kw_only=True)
+class AlignmentSet:
+    """The inputs on which one round compares representations."""
 
-    It moves raw inputs, unless they are public or every rank has read all the clients.
-    """
+    inputs: Tensor  # prepared for a model
+    round_number: int
+    config: AlignmentConfig
+    architectures: Architectures
 
-    def __init__(self, method: RoundMethod, number: int) -> None:
-        self.architectures, self.data = method.architectures, method.data
-        self.number, self.config = number, method.config.alignment
-        self.eta = self.config.eta * (number + 1) ** POWERS[self.config.schedule]
-        federation, sizes, world = self.data.federation, method.sizes, method.team.world
-        rng = stream(self.architectures.seed, "alignment set", number)
-        total = sizes.sum() if federation.public is None else len(federation.public)
-        chosen = np.sort(rng.choice(total, min(total, self.config.size), replace=False))
-        if federation.public is None:
-            clients = np.searchsorted(np.cumsum(sizes), chosen, side="right")
-            rows = self.data.train.first[clients] + chosen - (np.cumsum(sizes) - sizes)[clients]
-            homes, pinned = method.hosting.homes[clients], method.hosting.pinned
-            raw = federation.train.x[rows[homes == world.rank] if pinned else rows]
-            raw = world.allgather_rows(raw.astype(np.float32), homes) if pinned else raw
-        else:
-            raw = federation.public[chosen]
-        self.x = self.data.prepare(self.data.on_device(raw))
+    @property
+    def eta(self) -> float:
+        """The strength of the penalty in this round."""
+        return self.config.eta * (self.round_number + 1) ** GROWTH_POWERS[self.config.schedule]
 
-    def layer(self, client: int) -> str | None:
-        return self.architectures.configs[self.architectures.of_client[client]].layer
+    def represent(self, model: nn.Module, client: int) -> Tensor:
+        """Return what a model of `client`'s architecture makes of the whole set."""
+        rows = torch.arange(len(self.inputs), device=self.inputs.device)
+        represent_rows = partial(self._represent_rows, model, client)
+        return in_batches(model, rows, self.inputs[0].numel(), represent_rows)
 
-    def represent(self, model: nn.Module, client: int, rows: Tensor | None = None) -> Tensor:
-        """What `client`'s kind of model makes of the set, or of some `rows` of it."""
-        rows = torch.arange(len(self.x), device=self.x.device) if rows is None else rows
-        layer = self.layer(client)
-        return in_batches(
-            model, rows, self.x[0].numel(), lambda part: representation(model, self.x[part], layer)
-        )
+    def penalty(self, target_of: Callable[[int], Target]) -> ClientPenalty:
+        """Return the penalty that aligns each client with `target_of(client)`."""
+        return partial(self._penalty, target_of)
 
-    def penalty(self, targets: Targets) -> Callable[[nn.Module, int, int], Tensor | None]:
-        return partial(self._penalty, targets)
+    def _penalty(
+        self, target_of: Callable[[int], Target], model: nn.Module, client: int, step: int
+    ) -> Tensor | None:
+        """Return η (1 − CKA) on a random part of the set.
 
-    def _penalty(self, targets: Targets, model: nn.Module, client: int, step: int) -> Tensor | None:
-        """On a random part of the set, at every few steps, and that many times as strong."""
+        It comes only at every few steps, and is then that many times as strong.
+        """
         config = self.config
         if step % config.every:
             return None
-        rng = stream(self.architectures.seed, "alignment batch", client, self.number, step)
-        rows = self.data.on_device(rng.permutation(len(self.x))[: config.batch])
+        rng = stream(self.architectures.seed, "alignment batch", client, self.round_number, step)
+        chosen = rng.permutation(len(self.inputs))[: config.batch]
+        rows = torch.from_numpy(chosen).to(self.inputs.device, non_blocking=True)
         with self.architectures.autocast():
-            features = representation(model, self.x[rows], self.layer(client))
-        theirs, weights = targets(client)
-        similarity = cka(features, [target[rows] for target in theirs], weights, config.kernel)
+            features = self._represent_rows(model, client, rows)
+        target = target_of(client)
+        theirs = [whole[rows] for whole in target.representations]
+        similarity = cka(features, theirs, target.weights, config.kernel)
         return self.eta * config.every * (1 - similarity)
+
+    def _represent_rows(self, model: nn.Module, client: int, rows: Tensor) -> Tensor:
+        architecture = self.architectures.of_client[client]
+        layer = self.architectures.configs[architecture].layer
+        return representation(model, self.inputs[rows], layer)
+
+
+def draw_alignment_set(round: Round) -> AlignmentSet:
+    """Return a round's set: from the public file if there is one, and else from the clients."""
+    config = round.config.alignment
+    public = round.data.federation.public
+    available = round.sizes.sum() if public is None else len(public)
+    rng = stream(round.architectures.seed, "alignment set", round.number)
+    chosen = np.sort(rng.choice(available, min(available, config.size), replace=False))
+    raw = round.ask_inputs(RAW_INPUTS, chosen) if public is None else public[chosen]
+    return AlignmentSet(
+        inputs=round.data.prepare(round.data.on_device(raw)),
+        round_number=round.number,
+        config=config,
+        architectures=round.architectures,
+    )
+
+
+def check_representation(model: nn.Module, config: ModelConfig, shape: tuple[int, ...]) -> None:
+    """Raise InputError if a model has no representation to align, for inputs of this shape."""
+    zeros = torch.zeros(2, *shape)
+    in_batches(model, torch.arange(2), 1, lambda rows: representation(model, zeros, config.layer))

@@ -1,40 +1,30 @@
-"""What the methods cannot do, refused before any work."""
+"""What the methods cannot do, refused before any work; and the settings that they ignore."""
+
+from collections.abc import Collection
 
 from aclmpi.config import Config, ModelConfig, differences
+from aclmpi.config.schema import PlanConfig
 from aclmpi.errors import InputError, listing
+from aclmpi.methods.method import Needs
 from aclmpi.methods.registry import METHODS, method_of
+from aclmpi.methods.training import STEPWISE_KEYS
+from aclmpi.tasks.registry import check_task
 
-MAX_PLANNED = 12_000
-MAX_SOLVED = 500
+MAX_PLANNED_CLIENTS = 12_000
+MAX_SOLVED_CLIENTS = 500
 MAX_SUMMARY_CELLS = 250_000
-STEPWISE_KEYS = (
-    *("steps", "batch", "optimizer", "lr", "momentum", "schedule", "weight_decay"),
-    *("gradient", "patience", "local_steps", "overlap"),
-)
+MAX_LISTED = 20
 
 
 def check_methods(config: Config) -> None:
+    """Raise InputError if the config's methods are unknown, or do not go with its other keys."""
+    check_task(config.data)
     for name in config.methods:
         method_of(name)
         if config.methods.count(name) > 1:
             raise InputError(f"methods: '{name}' is listed twice. List it once.")
-    if config.models and config.model != ModelConfig(backbone=config.model.backbone):
-        raise InputError(
-            "Both 'model' and 'models' are set. Keep 'models' only to mix architectures."
-        )
-    sharing = [name for name in config.methods if method_of(name).averages_weights]
-    if config.models and sharing:
-        others = ", ".join(name for name, method in METHODS.items() if not method.averages_weights)
-        raise InputError(
-            f"'models' mixes architectures, so {listing(sharing)} cannot share weights. "
-            f"Use any of {others}; or give one 'model'."
-        )
-    if config.models and config.plan.pooling == "partial":
-        raise InputError("plan.pooling: partial has networks of its own. Remove it, or 'models'.")
-    if config.models and config.plan.features == "learned":
-        raise InputError(
-            "plan.features: learned needs one 'model' for all. Use random or pretrained."
-        )
+    if config.models:
+        _check_mixed_architectures(config)
     for name in config.methods:
         if method_of(name).groups_from_training and config.plan.groups == "auto":
             raise InputError(
@@ -42,66 +32,120 @@ def check_methods(config: Config) -> None:
             )
 
 
+def _check_mixed_architectures(config: Config) -> None:
+    if config.model != ModelConfig(backbone=config.model.backbone):
+        raise InputError(
+            "Both 'model' and 'models' are set. Keep 'models' only to mix architectures."
+        )
+    averaging = [name for name in config.methods if method_of(name).averages_weights]
+    if averaging:
+        others = ", ".join(name for name, method in METHODS.items() if not method.averages_weights)
+        raise InputError(
+            f"'models' mixes architectures, so {listing(averaging)} cannot share weights. "
+            f"Use any of {others}; or give one 'model'."
+        )
+    if config.plan.pooling == "partial":
+        raise InputError("plan.pooling: partial has networks of its own. Remove it, or 'models'.")
+    if config.plan.features == "learned":
+        raise InputError(
+            "plan.features: learned needs one 'model' for all. Use random or pretrained."
+        )
+
+
 def unread_settings(config: Config) -> list[str]:
-    """A note on the keys that were changed, and that none of the methods looks at."""
-    methods = [method_of(name) for name in config.methods]
-    needs = [method.needs(config) for method in methods]
-    unread = {key for method in METHODS.values() for key in method.reads}
-    unread -= {key for method in methods for key in method.reads}
-    if not any(method.rounds for method in methods):
-        unread.add("fed")
-    if all(method.rounds for method in methods) and config.plan.features != "learned":
-        unread |= {f"train.{key}" for key in STEPWISE_KEYS}
+    """Return a note on the keys that were changed and that no method looks at, if there are any."""
+    unread = _unread_training_keys(config) | _unread_planning_keys(config)
+    keys = [key for key in _changed_keys(config) if _is_under(key, unread)]
+    if not keys:
+        return []
+    methods = listing(config.methods, MAX_LISTED)
+    return [f"No effect, since {methods} never read them: {listing(keys, MAX_LISTED)}."]
+
+
+def _unread_training_keys(config: Config) -> set[str]:
+    """Return the keys and sections that some method declares, and that this run has no use for."""
+    unread: set[str] = set()
+    for method in METHODS.values():
+        unread.update(method.reads, method.training.reads)
+    for name in config.methods:
+        method = method_of(name)
+        unread.difference_update(method.reads, method.training.reads)
+    if config.plan.features == "learned":  # the warm-up trains in steps
+        unread.difference_update(STEPWISE_KEYS)
     if config.privacy:  # which has an optimiser of its own, and takes every example at every step
-        unread |= {f"train.{key}" for key in STEPWISE_KEYS if key not in ("steps", "lr")}
-        unread |= {"train.lr"} if config.model.name == "auto" else set()
+        unread |= set(STEPWISE_KEYS) - {"train.steps", "train.lr"}
+        if config.model.name == "auto":
+            unread.add("train.lr")
+    return unread
+
+
+def _unread_planning_keys(config: Config) -> set[str]:
+    needs = [method_of(name).needs(config) for name in config.methods]
+    unread = set()
     if not any(need.weights for need in needs):
-        unread |= {f"plan.{key}" for key in ("capacity", "solver", "weights")}
-    if not any(need.weights or need.divergence for need in needs):
+        unread |= {"plan.capacity", "plan.solver", "plan.weights"}
+    if not any(need.compares_clients for need in needs):
         unread.add("plan.divergence")
     if not any(need.groups for need in needs):
         unread.add("plan.groups")
-    usual = {section: Config.model_fields[section].default for section in ("plan", "train", "fed")}
-    changes = differences(config.model_copy(update=usual).as_dict(), config.as_dict())
-    keys = [change.split()[0] for change in changes]
-    keys = [key for key in keys if any(f"{key}.".startswith(f"{each}.") for each in unread)]
-    note = f"No effect, since {listing(config.methods, 20)} never read them: {listing(keys, 20)}."
-    return [note] if keys else []
+    return unread
+
+
+def _changed_keys(config: Config) -> list[str]:
+    """Return the keys of `plan`, `train` and `fed` that are not at their defaults."""
+    sections = ("plan", "train", "fed")
+    defaults = {section: Config.model_fields[section].default for section in sections}
+    phrases = differences(config.model_copy(update=defaults).as_dict(), config.as_dict())
+    return [phrase.split()[0] for phrase in phrases]  # each begins with its key
+
+
+def _is_under(key: str, keys_and_sections: Collection[str]) -> bool:
+    return any(key == each or key.startswith(f"{each}.") for each in keys_and_sections)
 
 
 def check_limits(config: Config, clients: int, classes: int = 1) -> None:
-    """Refuse what cannot be planned, before the work that would show it."""
-    plan, needs = config.plan, {name: method_of(name).needs(config) for name in config.methods}
-    weights = any(need.weights or need.divergence for need in needs.values())
-    summaries = any(need.summaries for need in needs.values())
-    sdp = any(need.sdp for need in needs.values()) and plan.planner == "sdp"
-    limits = [
-        ((weights or summaries) and MAX_PLANNED, "Planning", "Merge small clients, or plan a part"),
-        *((need.max_clients, name, "Use aclmm or auto") for name, need in needs.items()),
-        (
-            weights and plan.weights == "conic" and MAX_SOLVED,
-            "plan.weights: conic",
-            "Use closed-form",
-        ),
-        (sdp and MAX_SOLVED, "plan.planner: sdp", "Use auto"),
-    ]
-    for most, what, fix in limits:
-        if most and clients > most:
-            raise InputError(
-                f"{what} takes at most {most:,} clients, and there are {clients:,}. {fix}."
-            )
-    summaries |= weights and (plan.divergence != "label-js" or plan.capacity == "auto")
-    if summaries and clients * classes > MAX_SUMMARY_CELLS:
+    """Raise InputError for what is too large to plan, before the work that would show it."""
+    plan = config.plan
+    needs = {name: method_of(name).needs(config) for name in config.methods}
+    _check_client_count(plan, needs, clients)
+    if _makes_summaries(plan, needs.values()) and clients * classes > MAX_SUMMARY_CELLS:
         raise InputError(
             f"Summaries take at most {MAX_SUMMARY_CELLS:,} clients × classes, and there are "
             f"{clients:,} × {classes}. Merge clients or classes, or use aclmm with label-js."
         )
-    if (
-        any(need.groups for need in needs.values())
-        and plan.groups != "auto"
-        and plan.groups > clients
-    ):
+    reads_groups = any(need.groups for need in needs.values())
+    if reads_groups and plan.groups != "auto" and plan.groups > clients:
         raise InputError(
             f"plan.groups is {plan.groups}, and there are only {clients} clients. "
             "Ask for fewer groups, or for auto."
         )
+
+
+def _check_client_count(plan: PlanConfig, needs: dict[str, Needs], clients: int) -> None:
+    compares = any(need.compares_clients for need in needs.values())
+    if compares or any(need.summaries for need in needs.values()):
+        fix = "Merge small clients, or plan a part"
+        _check_at_most(MAX_PLANNED_CLIENTS, clients, what="Planning", fix=fix)
+    for name, need in needs.items():
+        if need.max_clients:
+            _check_at_most(need.max_clients, clients, what=name, fix="Use aclmm or auto")
+    if compares and plan.weights == "conic":
+        what = "plan.weights: conic"
+        _check_at_most(MAX_SOLVED_CLIENTS, clients, what=what, fix="Use closed-form")
+    if plan.planner == "sdp" and any(need.sdp for need in needs.values()):
+        _check_at_most(MAX_SOLVED_CLIENTS, clients, what="plan.planner: sdp", fix="Use auto")
+
+
+def _check_at_most(most: int, clients: int, *, what: str, fix: str) -> None:
+    if clients > most:
+        raise InputError(
+            f"{what} takes at most {most:,} clients, and there are {clients:,}. {fix}."
+        )
+
+
+def _makes_summaries(plan: PlanConfig, needs: Collection[Needs]) -> bool:
+    """Return whether planning summarises each client's examples of each class."""
+    if any(need.summaries for need in needs):
+        return True
+    counts_suffice = plan.divergence == "label-js" and plan.capacity != "auto"
+    return any(need.compares_clients for need in needs) and not counts_suffice

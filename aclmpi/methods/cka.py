@@ -1,51 +1,81 @@
 """Centred kernel alignment, between a representation and a weighted mean of others' kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-# Stands in for the norm of constant features, which would give 0/0.
+# Stands in for the squared norm of constant features, which would give 0/0.
 TINY = 1e-12
-
-
-def _centred(features: Tensor) -> Tensor:
-    """Also scaled to norm 1, which CKA ignores and which keeps fourth powers in range."""
-    features = features.float() - features[:1].float()  # exact zeros where nothing varies
-    features = features - features.mean(0)
-    return features / (features.square().sum() + TINY).sqrt()
-
-
-def _unit(matrix: Tensor) -> Tensor:
-    return matrix / (matrix.square().sum() + TINY).sqrt()
-
-
-def _rbf(features: Tensor) -> Tensor:
-    """The centred Gaussian kernel, whose squared bandwidth is the mean squared distance."""
-    products = features @ features.T
-    norms = products.diagonal()
-    distances = norms[:, None] + norms - 2 * products  # their mean is 2/n, as the norm is 1
-    kernel = torch.exp(-distances * len(features) / 4)
-    return kernel - kernel.mean(0) - kernel.mean(1, keepdim=True) + kernel.mean()
 
 
 def cka(
     features: Tensor, targets: Sequence[Tensor], weights: Sequence[float], kernel: str
 ) -> Tensor:
-    """`features` and each of `targets` are (examples, any width).
+    """Return the cosine between the centred kernel of `features` and that of the `targets`.
 
-    The target kernel is the mean of theirs, by `weights`, each first scaled to norm 1.
+    `features` and each of `targets` are (examples, any width). The targets' kernel is the mean of
+    theirs by `weights`, each first scaled to norm 1. `kernel` is "linear" or "rbf".
     """
-    ours, theirs = _centred(features), [_centred(target) for target in targets]
-    if kernel == "linear" and len(ours) > max(ours.shape[1], sum(t.shape[1] for t in theirs)):
-        # The mean of the kernels is the kernel of the scaled features side by side.
-        scales = [
-            (w / ((t.T @ t).square().sum() + TINY).sqrt()).sqrt()
-            for t, w in zip(theirs, weights, strict=True)
-        ]
-        joined = torch.cat([t * scale for t, scale in zip(theirs, scales, strict=True)], 1)
-        norms = [((z.T @ z).square().sum() + TINY).sqrt() for z in (ours, joined)]
-        return (joined.T @ ours).square().sum() / (norms[0] * norms[1])
-    gram = _rbf if kernel == "rbf" else lambda z: z @ z.T
-    target = torch.stack([w * _unit(gram(t)) for t, w in zip(theirs, weights, strict=True)]).sum(0)
-    return (_unit(gram(ours)) * _unit(target)).sum()
+    ours = _centre(features)
+    theirs = [_centre(target) for target in targets]
+    if kernel == "rbf":
+        return _cka_of_kernels(ours, theirs, weights, _rbf_kernel)
+    examples, width = ours.shape
+    their_width = sum(target.shape[1] for target in theirs)
+    if examples > max(width, their_width):
+        return _cka_of_features(ours, theirs, weights)
+    return _cka_of_kernels(ours, theirs, weights, _linear_kernel)
+
+
+def _cka_of_kernels(
+    ours: Tensor, theirs: list[Tensor], weights: Sequence[float], kernel: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Return CKA from matrices of (examples, examples)."""
+    weighted = [
+        weight * _normalise(kernel(target)) for target, weight in zip(theirs, weights, strict=True)
+    ]
+    their_kernel = torch.stack(weighted).sum(0)
+    return (_normalise(kernel(ours)) * _normalise(their_kernel)).sum()
+
+
+def _cka_of_features(ours: Tensor, theirs: list[Tensor], weights: Sequence[float]) -> Tensor:
+    """Return linear CKA from matrices of (width, width), which are smaller for many examples.
+
+    The mean of the kernels is the kernel of the scaled features side by side.
+    """
+    scaled = []
+    for target, weight in zip(theirs, weights, strict=True):
+        scale = (weight / _norm(target.T @ target)).sqrt()
+        scaled.append(target * scale)
+    joined = torch.cat(scaled, 1)
+    our_norm = _norm(ours.T @ ours)
+    their_norm = _norm(joined.T @ joined)
+    return (joined.T @ ours).square().sum() / (our_norm * their_norm)
+
+
+def _centre(features: Tensor) -> Tensor:
+    """Return features with mean 0, and with norm 1 so that fourth powers stay in range."""
+    features = features.float() - features[:1].float()  # exact zeros where nothing varies
+    return _normalise(features - features.mean(0))
+
+
+def _norm(matrix: Tensor) -> Tensor:
+    return (matrix.square().sum() + TINY).sqrt()
+
+
+def _normalise(matrix: Tensor) -> Tensor:
+    return matrix / _norm(matrix)
+
+
+def _linear_kernel(features: Tensor) -> Tensor:
+    return features @ features.T
+
+
+def _rbf_kernel(features: Tensor) -> Tensor:
+    """Return the centred Gaussian kernel, whose squared bandwidth is the mean squared distance."""
+    products = features @ features.T
+    norms = products.diagonal()
+    distances = norms[:, None] + norms - 2 * products  # their mean is 2/n, as the norm is 1
+    kernel = torch.exp(-distances * len(features) / 4)
+    return kernel - kernel.mean(0) - kernel.mean(1, keepdim=True) + kernel.mean()

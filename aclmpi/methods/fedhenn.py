@@ -1,48 +1,53 @@
 """Homogeneous FedHeNN (Makhija et al., 2022): FedAvg, aligned with the global representation."""
 
-import numpy as np
+from dataclasses import replace
 
-from aclmpi.config import Config
-from aclmpi.engine.jobs import Output
-from aclmpi.engine.rounds.local import LocalObjective
-from aclmpi.engine.rounds.work import RoundMethod
-from aclmpi.methods.alignment import Alignment, check_representation
+import numpy as np
+from torch import nn
+
+from aclmpi.config.federated import FedConfig
+from aclmpi.engine.rounds.client import Client
+from aclmpi.engine.rounds.method import RoundMethod
+from aclmpi.engine.rounds.objective import LocalObjective
+from aclmpi.engine.rounds.round import Round
+from aclmpi.methods.alignment import Target, check_representation, draw_alignment_set
 from aclmpi.methods.baselines import local
 from aclmpi.methods.method import Method
+from aclmpi.methods.training import InRounds
+
+GLOBAL_OUTPUT = "fedhenn-global"
 
 
 class FedHenn(RoundMethod):
     """`fedhenn` scores each client's latest local model, and `fedhenn-global` their mean."""
 
-    also_yields = ("fedhenn-global",)
-    stacks = False
+    global_output = GLOBAL_OUTPUT
+    side_by_side = False
     keeps_models = True
 
-    @classmethod
-    def scored_examples(cls, config: Config, sizes: np.ndarray) -> float:
-        return config.fed.alignment.size * (config.fed.alignment.eta > 0)
-
-    def begin(self, number: int, drawn: np.ndarray, mine: list[int]) -> LocalObjective:
-        objective = super().begin(number, drawn, mine)
-        if self.config.alignment.eta == 0:
+    def begin_round(self, round: Round) -> LocalObjective:
+        objective = super().begin_round(round)
+        if round.config.alignment.eta == 0:
             return objective
-        alignment = Alignment(self, number)
-        target = alignment.represent(self.trainers[0].load(self.shared[0]), 0)
-        return objective._replace(penalty=alignment.penalty(lambda _: ([target], [1.0])))
+        alignment = draw_alignment_set(round)
+        # All clients have one architecture, so any of them stands for the global model's.
+        representation = alignment.represent(round.global_model(), client=0)
+        target = Target(representations=[representation], weights=[1.0])
+        return replace(objective, penalty=alignment.penalty(lambda client: target))
 
-    def outputs(self) -> list[Output]:
-        own = Output(
-            np.arange(len(self.sizes)),
-            lambda c: self.loaded(c, self.personal.get(c, self.shared[0])),
-        )
-        return [own, *super().outputs()]
+    def client_model(self, model: nn.Module, client: Client) -> nn.Module:
+        client.load_last_model()
+        return model
+
+    def forward_examples(self, config: FedConfig, sizes: np.ndarray) -> float:
+        return config.alignment.size if config.alignment.eta > 0 else 0
 
 
 METHOD = Method(
     local,
-    FedHenn,
+    training=InRounds(FedHenn),
     check_model=check_representation,
     averages_weights=True,
-    joinable=FedHenn.also_yields,
+    joinable=(GLOBAL_OUTPUT,),
     reads=("fed.alignment",),
 )

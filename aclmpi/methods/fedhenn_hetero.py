@@ -1,60 +1,78 @@
 """Heterogeneous FedHeNN: each client has its own architecture, and no weights are shared."""
 
+from dataclasses import replace
+from functools import cache, partial
+
 import numpy as np
 from torch import Tensor
 
 from aclmpi.config import Config
-from aclmpi.engine.rounds.local import LocalObjective
-from aclmpi.engine.rounds.work import RoundMethod
+from aclmpi.config.federated import FedConfig
+from aclmpi.distributed.aggregator import Content, Label
+from aclmpi.engine.rounds.method import RoundMethod
+from aclmpi.engine.rounds.objective import LocalObjective
+from aclmpi.engine.rounds.round import Round
 from aclmpi.methods import baselines, personalized
-from aclmpi.methods.alignment import Alignment, check_representation
+from aclmpi.methods.alignment import Target, check_representation, draw_alignment_set
 from aclmpi.methods.method import Method, Needs
+from aclmpi.methods.training import InRounds
 from aclmpi.planning.plan import Plan
 from aclmpi.planning.statistics.clients import ClientStatistics
 
-
-def plan(statistics: ClientStatistics) -> Plan:
-    """With `partners`, the plan's weights are α*, by which each client weighs the others."""
-    partners = statistics.config.fed.alignment.partners
-    return (personalized.personalized if partners else baselines.local)(statistics)
-
-
-def needs(config: Config) -> Needs:
-    return personalized.METHOD.needs(config) if config.fed.alignment.partners else Needs()
+REPRESENTATIONS = Label("a client's representation of each alignment example", Content.PER_ROW)
 
 
 class FedHennHetero(RoundMethod):
-    stacks = False
+    """A client aligns with the round's clients, as their models are before they train."""
+
+    global_models = 0
+    side_by_side = False
     keeps_models = True
 
-    @classmethod
-    def shared_models(cls, config: Config) -> int:
-        return 0
-
-    @classmethod
-    def scored_examples(cls, config: Config, sizes: np.ndarray) -> float:
-        return len(sizes) * config.fed.alignment.size * (config.fed.alignment.eta > 0)
-
-    def begin(self, number: int, drawn: np.ndarray, mine: list[int]) -> LocalObjective:
-        """The target is made by this round's clients alone, from their models as they are now."""
-        objective = super().begin(number, drawn, mine)
-        if self.config.alignment.eta == 0:
+    def begin_round(self, round: Round) -> LocalObjective:
+        objective = super().begin_round(round)
+        if round.config.alignment.eta == 0:
             return objective
-        alignment = Alignment(self, number)
-        own = {c: alignment.represent(self.loaded(c, self.start(c)), c).cpu().numpy() for c in mine}
-        parts = self.team.world.allgather(own)
-        found = {c: self.data.on_device(z) for part in parts for c, z in part.items()}
-        targets = {}
-        for client in mine:
-            weights = self.sizes[drawn]
-            if self.config.alignment.partners:
-                weights = self.job.weights[[client]].toarray()[0, drawn]
-            shares = weights[weights > 0] / weights.sum()
-            targets[client] = [found[other] for other in drawn[weights > 0]], shares.tolist()
-        return objective._replace(penalty=alignment.penalty(targets.__getitem__))
+        alignment = draw_alignment_set(round)
+        representations = round.ask_drawn(REPRESENTATIONS, alignment.represent)
+        target_of = cache(partial(_target, round, representations))
+        return replace(objective, penalty=alignment.penalty(target_of))
 
-    def start(self, client: int) -> Tensor:
-        return self.personal.get(client, self.trainer(client).initial)
+    def forward_examples(self, config: FedConfig, sizes: np.ndarray) -> float:
+        return len(sizes) * config.alignment.size if config.alignment.eta > 0 else 0
 
 
-METHOD = Method(plan, FedHennHetero, needs, check_representation, reads=("fed.alignment",))
+def _target(round: Round, representations: dict[int, Tensor], client: int) -> Target:
+    """Return the round's representations, weighted by size, or by the client's α* for partners."""
+    if round.config.alignment.partners:
+        (alpha,) = round.plan_weights[[client]].toarray()
+        weights = alpha[round.drawn]
+    else:
+        weights = round.sizes[round.drawn]
+    counts = weights > 0
+    return Target(
+        representations=[representations[other] for other in round.drawn[counts]],
+        weights=(weights[counts] / weights.sum()).tolist(),
+    )
+
+
+def _plan(statistics: ClientStatistics) -> Plan:
+    """Return a model for each client. With `partners`, the plan's weights are α*."""
+    if statistics.config.fed.alignment.partners:
+        return personalized.METHOD.plan(statistics)
+    return baselines.local(statistics)
+
+
+def _needs(config: Config) -> Needs:
+    if config.fed.alignment.partners:
+        return personalized.METHOD.needs(config)
+    return Needs()
+
+
+METHOD = Method(
+    _plan,
+    training=InRounds(FedHennHetero),
+    needs=_needs,
+    check_model=check_representation,
+    reads=("fed.alignment",),
+)

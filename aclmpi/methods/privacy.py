@@ -12,73 +12,113 @@ from aclmpi.privacy.budget import Uses
 from aclmpi.privacy.clipping import PerExample
 from aclmpi.tasks.task import Task
 
-MAX_PLANNED = 1000
+MAX_PLANNED_CLIENTS = 1000
+MAX_LISTED = 20
+UNPROTECTED = "would send or store what no noise protects"
 
 
 def check_private(config: Config) -> None:
-    """Before any data is read."""
-    if not (privacy := config.privacy):
+    """Raise InputError if a private run has a method or a setting that cannot be made private.
+
+    It is called before any data is read.
+    """
+    if not config.privacy:
         return
-    if others := [name for name in config.methods if method_of(name).private != privacy.unit]:
-        fitting = (name for name, method in METHODS.items() if method.private == privacy.unit)
+    unit = config.privacy.unit
+    unfit = [name for name in config.methods if method_of(name).private != unit]
+    if unfit:
+        fit = [name for name, method in METHODS.items() if method.private == unit]
         raise InputError(
-            f"{listing(others)} cannot be made private with unit '{privacy.unit}'. "
-            f"Use: {listing(fitting, 20)}."
+            f"{listing(unfit)} cannot be made private with unit '{unit}'. "
+            f"Use: {listing(fit, MAX_LISTED)}."
         )
-    plan, train, reads = config.plan, config.train, "would send or store what no noise protects"
-    moves = "placement" in train.model_fields_set and train.placement != "fixed"
-    by_example, own = privacy.unit == "example", plan.divergence
-    refused = {
-        f"plan.divergence: {own} {reads}": own == "gradient" or ":" in own,
-        f"plan.capacity: auto {reads}": plan.capacity == "auto",
-        f"plan.features: {plan.features} {reads}": plan.features != "random",
-        f"plan.pooling: partial {reads}": plan.pooling == "partial",
-        f"train.patience {reads}": train.patience,
-        "train.placement: auto would let other ranks read a client": moves,
-        "data.evaluate: validation would expose training examples": config.data.evaluate != "test",
-        "fed.alignment.path is for FedHeNN, which cannot be private": config.fed.alignment.path,
-        "train.label_prior would store each client's labels": train.label_prior and not by_example,
-        "train.augment is not there for private examples": train.augment and by_example,
-        "'models' cannot mix architectures": config.models,
-    }
-    for problem, found in refused.items():
-        if found:
-            raise InputError(f"Under privacy, {problem}. Remove that setting.")
+    problem = _unprotected_setting(config) or _unsupported_setting(config, unit)
+    if problem:
+        raise InputError(f"Under privacy, {problem}. Remove that setting.")
+
+
+def _unprotected_setting(config: Config) -> str | None:
+    """Describe the first setting that would compute from the examples outside the vault."""
+    plan = config.plan
+    is_plug_in = ":" in plan.divergence
+    if plan.divergence == "gradient" or is_plug_in:
+        return f"plan.divergence: {plan.divergence} {UNPROTECTED}"
+    if plan.capacity == "auto":
+        return f"plan.capacity: auto {UNPROTECTED}"
+    if plan.features != "random":
+        return f"plan.features: {plan.features} {UNPROTECTED}"
+    if plan.pooling == "partial":
+        return f"plan.pooling: partial {UNPROTECTED}"
+    if config.train.patience:
+        return f"train.patience {UNPROTECTED}"
+    return None
+
+
+def _unsupported_setting(config: Config, unit: str) -> str | None:
+    """Describe the first other setting that does not go with privacy for this unit."""
+    train = config.train
+    if "placement" in train.model_fields_set and train.placement != "fixed":
+        return "train.placement: auto would let other ranks read a client"
+    if config.data.evaluate != "test":
+        return "data.evaluate: validation would expose training examples"
+    if config.fed.alignment.path:
+        return "fed.alignment.path is for FedHeNN, which cannot be private"
+    if train.label_prior and unit != "example":
+        return "train.label_prior would store each client's labels"
+    if train.augment and unit == "example":
+        return "train.augment is not there for private examples"
+    if config.models:
+        return "'models' cannot mix architectures"
+    return None
 
 
 def check_private_model(model: nn.Module, config: Config, shape: tuple[int, ...]) -> None:
+    """Raise InputError if a model, for inputs of this shape, cannot be trained privately."""
     assert config.privacy
-    norms = [m for m in model.modules() if isinstance(m, _NormBase)]
-    # InstanceNorm without running statistics sees one example at a time, and keeps nothing.
-    if any(m.training if m.track_running_stats else isinstance(m, _BatchNorm) for m in norms):
+    if any(_mixes_examples(module) for module in model.modules()):
         raise InputError(
             "BatchNorm mixes examples and keeps their statistics, which privacy forbids. Use "
             "GroupNorm, freeze those layers, or take the network as a model.backbone."
         )
-    if config.privacy.unit == "example":
-        try:
-            PerExample(model, lambda outputs: outputs.sum(1), False)(torch.zeros(2, *shape))
-        except Exception as error:
-            raise InputError(
-                f"privacy needs each example's own gradient, and torch.func cannot give that "
-                f"({brief(error)}). Use another model."
-            ) from None
+    if config.privacy.unit != "example":
+        return
+    try:
+        per_example = PerExample(model, lambda outputs: outputs.sum(1), plain=False)
+        per_example(torch.zeros(2, *shape))
+    except Exception as error:
+        raise InputError(
+            f"privacy needs each example's own gradient, and torch.func cannot give that "
+            f"({brief(error)}). Use another model."
+        ) from None
+
+
+def _mixes_examples(module: nn.Module) -> bool:
+    """Return whether a layer normalises by, or keeps, the statistics of several examples."""
+    if not isinstance(module, _NormBase):
+        return False
+    if module.track_running_stats:
+        return module.training
+    # InstanceNorm without running statistics sees one example at a time, and keeps nothing.
+    return isinstance(module, _BatchNorm)
 
 
 def budget_uses(config: Config, task: Task, clients: int) -> Uses:
-    methods = {name: method_of(name) for name in config.methods}
-    needs = [method.needs(config) for method in methods.values()]
-    compares = any(need.weights or need.divergence for need in needs)
-    by_labels, own_prior = config.plan.divergence == "label-js", task.defaults.private_label_prior
-    if compares and not by_labels and clients > MAX_PLANNED:
+    """Return what the config's methods will release beside gradients, for so many clients."""
+    needs = {name: method_of(name).needs(config) for name in config.methods}
+    compares = any(need.compares_clients for need in needs.values())
+    compares_labels = compares and config.plan.divergence == "label-js"
+    compares_features = compares and not compares_labels
+    if compares_features and clients > MAX_PLANNED_CLIENTS:
         raise InputError(
             f"Under privacy, plan.divergence: {config.plan.divergence} takes at most "
-            f"{MAX_PLANNED:,} clients, and there are {clients:,}. Use label-js, or auto."
+            f"{MAX_PLANNED_CLIENTS:,} clients, and there are {clients:,}. Use label-js, or auto."
         )
-    adapting = [name for name, need in zip(methods, needs, strict=True) if need.summaries]
+    # These methods adapt to each client: by its label prior if the task has one, or its intercept.
+    adapting = [name for name, need in needs.items() if need.summaries]
+    adapts_by_prior = bool(adapting) and task.defaults.private_label_prior
     return Uses(
-        counts=(compares and by_labels) or config.train.label_prior or bool(own_prior and adapting),
-        divergence=compares and not by_labels,
-        conflicts=bool(adapting) and clients <= MAX_PLANNED,
-        intercepts=[] if own_prior else adapting,
+        counts=compares_labels or config.train.label_prior or adapts_by_prior,
+        divergence=compares_features,
+        conflicts=bool(adapting) and clients <= MAX_PLANNED_CLIENTS,
+        intercepts=[] if adapts_by_prior else adapting,
     )

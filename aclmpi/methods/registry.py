@@ -40,9 +40,13 @@ METHODS: dict[str, Method] = {
     "fedhenn-hetero": fedhenn_hetero.METHOD,
 }
 
+# A user's method is named "module:function".
+PLUG_IN_NAME = r"[\w.]+:[\w.]+"
+
 
 def method_of(name: str) -> Method:
-    if re.fullmatch(r"[\w.]+:[\w.]+", name):
+    """Return the built-in method or the plug-in of this name, or raise InputError."""
+    if re.fullmatch(PLUG_IN_NAME, name):
         return plugged(name)
     if name not in METHODS:
         raise InputError(f"methods: there is no '{name}'. {suggest(name, METHODS)}")
@@ -50,23 +54,26 @@ def method_of(name: str) -> Method:
 
 
 def joinable(names: Iterable[str] = METHODS) -> list[str]:
-    """Of these methods, the outputs that have a model for a new client, the preferred first."""
-    ranked = sorted(
-        ((name, method_of(name)) for name in names), key=lambda entry: -entry[1].preference
-    )
-    return [
-        output
-        for name, method in ranked
-        for output in ([name] if method.joinable is True else method.joinable or ())
-    ]
+    """Return the outputs of these methods that have a model for a new client, preferred first."""
+    outputs: list[str] = []
+    for name in sorted(names, key=_preference, reverse=True):
+        outputs += method_of(name).joinable_outputs(name)
+    return outputs
 
 
 def answering(run: StoredRun, wanted: str | None = None) -> str:
-    """The method of a run that was asked for, or else its preferred one. Scores have no say."""
+    """Return the name of a run's method that was asked for, or else of its preferred one.
+
+    Scores have no say. Of methods that are equally preferred, the last in the config answers.
+    """
     if wanted is None:
-        return max(reversed(run.config.methods), key=lambda name: method_of(name).preference)
-    if (
-        name := wanted if ":" in wanted else wanted.strip().lower().replace("_", "-")
-    ) not in run.methods:
+        return max(reversed(run.config.methods), key=_preference)
+    is_plug_in = ":" in wanted
+    name = wanted if is_plug_in else wanted.strip().lower().replace("_", "-")
+    if name not in run.methods:
         raise InputError(f"{run.path} has no method '{wanted}'. {suggest(name, run.methods)}")
     return name
+
+
+def _preference(name: str) -> int:
+    return method_of(name).preference

@@ -10,8 +10,9 @@ from aclmpi.app.console import Console
 from aclmpi.app.running.preparation import prepare_run
 from aclmpi.config import load_config
 from aclmpi.distributed.world import World
+from aclmpi.engine.rounds.method import RoundMethod
 from aclmpi.engine.rounds.sampling import Hosting
-from aclmpi.engine.rounds.work import RoundMethod
+from aclmpi.engine.rounds.work import RoundWork
 from aclmpi.methods.jobs import make_plans
 
 if __name__ == "__main__":
@@ -21,10 +22,18 @@ if __name__ == "__main__":
         architectures = replace(setup.architectures, bf16=task.settings["bf16"])
         sizes = setup.data.federation.sizes
         setup.data.borrow(np.arange(len(sizes)))
-        hosting = Hosting(sizes, world.size, None, sizes)
-        method = RoundMethod(job, architectures, setup.data, setup.everyone, setup.config, hosting)
+        hosting = Hosting(sizes, ranks=world.size)
+        work = RoundWork(
+            job,
+            RoundMethod(),
+            setup.config.fed,
+            architectures=architectures,
+            data=setup.data,
+            team=setup.everyone,
+            hosting=hosting,
+        )
         for number in range(job.steps):
-            method.step(number)
-            task.note(method.trainers[0].load(method.shared[0]).state_dict())
+            work.step(number)
+            task.note(work.hosted.load_start(0, 0, work.server).state_dict())
         if world.is_root:
             task.report()

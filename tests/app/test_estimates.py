@@ -26,7 +26,7 @@ def test_scale_times_a_whole_config_with_a_round_based_method(arrays):
 
 
 def test_plan_recommends_the_most_ranks_that_are_well_used(arrays, monkeypatch, capsys):
-    monkeypatch.setattr("aclmpi.app.estimating.plan.measure", costs_of)
+    monkeypatch.setattr("aclmpi.app.estimating.estimate.measure", costs_of)
     config = save_config(arrays | {"model": "own_models:plain"}, "my config.yaml")
     assert main(["plan", config, "methods=local", "train.steps=600", "--out", "p"]) == 0
     estimate = read_json("p/results.json")["estimate"]

@@ -40,7 +40,8 @@ def test_a_step_keeps_to_its_device_and_never_reads_a_value(model, stack, monkey
     with set_up(config, "train.device=cpu") as host:
         meta = torch.device("meta")
         templates = [template.to(meta) for template in host.architectures.templates]
-        setup = host._replace(
+        setup = replace(
+            host,
             data=ClientData(host.data.federation, host.data.task, meta, True),
             architectures=replace(
                 host.architectures, templates=templates, device=meta, stack_all=stack

@@ -12,8 +12,8 @@ from tables import DATA, patients, save
 
 import aclmpi
 from aclmpi.app.cli import main
-from aclmpi.engine.rounds.work import RoundMethod
-from aclmpi.engine.stepwise.work import GroupTrainer
+from aclmpi.engine.rounds.work import RoundWork
+from aclmpi.engine.stepwise.work import StepwiseWork
 from aclmpi.methods.registry import METHODS
 
 
@@ -44,7 +44,7 @@ def cut_short(config, after, out="r", how=None):
         return taken[-1]
 
     with pytest.MonkeyPatch.context() as patch:
-        for work in (GroupTrainer, RoundMethod):
+        for work in (StepwiseWork, RoundWork):
             patch.setattr(work, "step", lambda *arguments, real=work.step: step(real, *arguments))
         try:
             aclmpi.run(config, out, resume=True)

@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 import torch
 from planted import costs_of
+from reference import job_of
 from scipy.sparse import csr_array
 
 from aclmpi.app.estimating.projection import doublings, project
 from aclmpi.config import ModelConfig, load_config
 from aclmpi.distributed.placement import place
 from aclmpi.engine.architectures import Architectures
-from aclmpi.engine.jobs import SHARED, Job
+from aclmpi.engine.kind import SHARED
 from aclmpi.engine.rounds.kind import Rounds
-from aclmpi.engine.rounds.work import RoundMethod
+from aclmpi.engine.rounds.method import RoundMethod
 from aclmpi.engine.scheduling.costs import CostModel, Network
 from aclmpi.engine.scheduling.forecast import Disk
 from aclmpi.engine.scheduling.scheduler import Scheduler
@@ -28,7 +29,7 @@ NO_DISK = Disk(0, np.inf)
 
 def job(name, models, **more):
     groups = np.arange(CLIENTS) * models // CLIENTS
-    return Job(name, groups, by_size(groups, SIZES), STEPS, 0.1, **more)
+    return job_of(groups, by_size(groups, SIZES), STEPS, 0.1, name=name, **more)
 
 
 def workload(jobs, ranks, movable=True, model="own:net"):
@@ -90,7 +91,7 @@ def test_methods_go_side_by_side_and_a_warm_one_after_its_base():
 
 
 def test_round_based_methods_go_side_by_side_once_ranks_outnumber_their_clients():
-    jobs = [job(name, 1, kind=Rounds(RoundMethod)) for name in "abc"]
+    jobs = [job(name, 1, kind=Rounds(RoundMethod())) for name in "abc"]
     assert scheduled(workload(jobs, 13))[0].stages[0].teams == [tuple(range(13))]
     (stage,) = scheduled(workload(jobs, 39))[0].stages
     assert [len(team) for team in stage.teams] == [13, 13, 13]
@@ -128,7 +129,7 @@ def test_a_resumed_run_keeps_its_teams_though_fewer_models_remain():
 def test_any_schedule_takes_every_step_once_and_cannot_deadlock(seed):
     rng = np.random.default_rng(seed)
     jobs = [job("base", 1), job("warm", rng.integers(1, 9), base="base", stride=4)]
-    jobs += [job("many", rng.integers(1, 70)), job("rounds", 1, kind=Rounds(RoundMethod))][
+    jobs += [job("many", rng.integers(1, 70)), job("rounds", 1, kind=Rounds(RoundMethod()))][
         : rng.integers(3)
     ]
     mixed = csr_array(0.9 * jobs[1].weights + 0.1 * jobs[1].weights[::-1])

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 from outcomes import config_for, sites
+from reference import job_of
 from support import ACLMPI, execute, largest_difference, save_config, set_up
 
 import aclmpi
-from aclmpi.engine.jobs import Job
-from aclmpi.engine.stepwise.batches import Batches, Member
+from aclmpi.engine.stepwise.batches import WeightedBatches
+from aclmpi.engine.stepwise.teammates import Teammate
 from aclmpi.planning.plan import by_size
 
 OVERFITS = {"steps": 600, "optimizer": "adamw", "lr": 0.02, "weight_decay": 0}
@@ -14,8 +15,8 @@ OVERFITS = {"steps": 600, "optimizer": "adamw", "lr": 0.02, "weight_decay": 0}
 def test_held_out_rows_are_never_drawn_and_all_others_are():
     with set_up(config_for(sites("regression", rows=40), "regression")) as setup:
         federation, groups = setup.data.federation, np.zeros(4, int)
-        job = Job("j", groups, by_size(groups, federation.sizes), 99, 0.1, held=((2, 5),))
-        batches = Batches(job, [0], Member(), setup.data, setup.config.train, 0)
+        job = job_of(groups, by_size(groups, federation.sizes), 99, 0.1, held=((2, 5),))
+        batches = WeightedBatches(job, [0], Teammate(), setup.data, setup.config.train, seed=0)
         drawn = {row for step in range(99) for row in batches.at(step).rows[0].tolist()}
     assert drawn == set(np.flatnonzero(~np.isin(federation.train.folds, (2, 5))))
 

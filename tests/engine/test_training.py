@@ -6,14 +6,15 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from reference import job, plain_training, trained, trainer_of
+from reference import job, job_of, plain_training, trained, trainer_of
 from support import blobs, largest_difference, read_json, save_client, set_up, stored_models
 from torchvision.transforms import functional as images
 
 import aclmpi
 from aclmpi.data.images.augmentation import augment_images
-from aclmpi.engine.jobs import Job
-from aclmpi.engine.stepwise.batches import Batches, Member, draw
+from aclmpi.engine.stepwise.batches import WeightedBatches
+from aclmpi.engine.stepwise.drawing import sampled_batches
+from aclmpi.engine.stepwise.teammates import Teammate
 from aclmpi.engine.trainer.stacks import ModelStack
 from aclmpi.models.state import state_of
 from aclmpi.planning.plan import by_size
@@ -88,7 +89,9 @@ def test_flips_reach_training_and_not_scoring(method):
 
 def test_a_batch_holds_each_client_in_proportion():
     alpha = np.array([0.7, 0.29, 0.01])
-    clients, weights = draw(np.array([2, 5, 7]), alpha, 10, False, 20_000, np.random.default_rng(0))
+    clients, weights = sampled_batches(
+        np.array([2, 5, 7]), alpha, batch=10, steps=20_000, rng=np.random.default_rng(0)
+    )
     counts = np.stack([(clients == client).sum(1) for client in (2, 5, 7)], 1)
     np.testing.assert_allclose(counts.mean(0), 10 * alpha, atol=0.01)
     assert (np.abs(counts - 10 * alpha) < 1).all() and (weights == 0.1).all()
@@ -97,8 +100,8 @@ def test_a_batch_holds_each_client_in_proportion():
 def test_centralized_training_weighs_examples_not_clients(arrays):
     with set_up(arrays, "train.batch=2000") as setup:
         groups = np.zeros(6, int)
-        pooled = Job("t", groups, by_size(groups, setup.data.federation.sizes), 100, 0.1)
-        batches = Batches(pooled, [0], Member(), setup.data, setup.config.train, 0)
+        pooled = job_of(groups, by_size(groups, setup.data.federation.sizes), 100, 0.1)
+        batches = WeightedBatches(pooled, [0], Teammate(), setup.data, setup.config.train, seed=0)
         drawn = np.bincount(np.concatenate([batches.at(step).rows[0] for step in range(100)]))
     assert len(drawn) == 250 and drawn.min() > 680 and drawn.max() < 920
 
@@ -125,8 +128,10 @@ def test_a_frozen_tensor_exists_once_and_stays_as_it_is(arrays):
 def test_a_team_divides_a_batch_evenly_and_knows_what_each_rank_will_read(arrays, gradient, size):
     with set_up(arrays, f"train.gradient={gradient}") as setup:
         train, slots = setup.config.train, setup.data.train.slots
-        members = [Member(), *(Member(place, size) for place in range(size))]
-        whole, *parts = (Batches(job(64), [0], m, setup.data, train, 0) for m in members)
+        members = [Teammate(), *(Teammate(place, size) for place in range(size))]
+        whole, *parts = (
+            WeightedBatches(job(64), [0], m, setup.data, train, seed=0) for m in members
+        )
         for step in range(64):
             rows = [part.at(step).rows[0] for part in parts]
             assert torch.equal(torch.cat(rows), whole.at(step).rows[0])

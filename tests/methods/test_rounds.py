@@ -1,15 +1,17 @@
 import numpy as np
 import pytest
 import torch
+from reference import job_of
 from reference_rounds import Serial, plain_cka
 from support import IN_ROUNDS, blobs, read_json, save_client, set_up, stored_models
 
 import aclmpi
 from aclmpi.distributed.placement import place
-from aclmpi.engine.jobs import Job
-from aclmpi.engine.rounds.local import epoch_batches
+from aclmpi.engine.rounds.epochs import epoch_batches
+from aclmpi.engine.rounds.round import Round
 from aclmpi.engine.rounds.sampling import ClientSampler, Hosting
-from aclmpi.methods.alignment import Alignment
+from aclmpi.engine.rounds.work import RoundWork
+from aclmpi.methods.alignment import Target, draw_alignment_set
 from aclmpi.methods.cka import cka
 from aclmpi.methods.registry import METHODS
 from aclmpi.planning.plan import by_size
@@ -39,13 +41,32 @@ def run(config, method, out="r", alignment=None, **fed):
     return config, aclmpi.run(config, out)
 
 
-def method_of(setup, name):
-    config, data, architectures, everyone = setup[:4]
+def work_of(setup, name):
+    config, data = setup.config, setup.data
+    architectures, everyone = setup.architectures, setup.everyone
     groups, sizes = np.arange(6), data.federation.sizes
-    job = Job(name, groups, by_size(groups, sizes), 2, 0.1)
-    return METHODS[name].rounds(
-        job, architectures, data, everyone, config, Hosting(sizes, 1, None, sizes)
+    job = job_of(groups, by_size(groups, sizes), 2, 0.1, name=name)
+    method, hosting = METHODS[name].training.create_method(config), Hosting(sizes, ranks=1)
+    return RoundWork(
+        job,
+        method,
+        config.fed,
+        architectures=architectures,
+        data=data,
+        team=everyone,
+        hosting=hosting,
     )
+
+
+def alignment_of(setup, number):
+    work, drawn = work_of(setup, "fedhenn"), np.array([0])
+    return draw_alignment_set(
+        Round(number, work.hosted, work.server, drawn=drawn, drawn_here=drawn, job=work.job)
+    )
+
+
+def kept(work):
+    return {client: state["vector"] for client, state in work.hosted.states.items()}
 
 
 def check_stored(method, expected, out="r"):
@@ -137,28 +158,28 @@ def test_the_sampler_is_fair_and_balanced():
 def test_only_clients_that_took_part_keep_anything_and_absent_ones_do_not_count(arrays, name):
     def after_two_rounds(spoil):
         with set_up(arrays | {"fed": FED}) as setup:
-            method = method_of(setup, name)
-            method.play(0, np.array([0, 1]))
-            method.personal[0] *= 1 + spoil
-            method.play(1, np.array([1, 4]))
+            method = work_of(setup, name)
+            method.averaging.play(0, np.array([0, 1]))
+            kept(method)[0].mul_(1 + spoil)
+            method.averaging.play(1, np.array([1, 4]))
             return method
 
     method, spoilt = after_two_rounds(0), after_two_rounds(9)
-    width = 64 * 3 + 3 if name == "fedrep" else len(method.trainers[0].initial)
-    assert {c: v.untyped_storage().nbytes() for c, v in method.personal.items()} == dict.fromkeys(
+    width = 64 * 3 + 3 if name == "fedrep" else len(method.hosted.by_architecture[0].models.initial)
+    assert {c: v.untyped_storage().nbytes() for c, v in kept(method).items()} == dict.fromkeys(
         [0, 1, 4], 4 * width
     )
-    assert torch.equal(method.shared, spoilt.shared) and torch.equal(
-        method.personal[4], spoilt.personal[4]
+    assert torch.equal(method.server.weights, spoilt.server.weights) and torch.equal(
+        kept(method)[4], kept(spoilt)[4]
     )
 
 
 def test_a_head_is_never_summed_with_another_clients(arrays):
     with set_up(arrays | {"fed": FED}) as setup:
-        method = method_of(setup, "fedrep")
-        method.play(0, np.array([0, 1]))
-    body, head = method.shared[0].split([8 * 64 + 64, 64 * 3 + 3])
-    assert body.all() and not head.any() and method.personal[0].all()
+        method = work_of(setup, "fedrep")
+        method.averaging.play(0, np.array([0, 1]))
+    body, head = method.server.weights[0].split([8 * 64 + 64, 64 * 3 + 3])
+    assert body.all() and not head.any() and kept(method)[0].all()
 
 
 def test_ifca_recovers_four_rotations():
@@ -173,15 +194,17 @@ def test_the_alignment_set_can_come_from_a_public_file(arrays):
     np.save("public.npy", np.full((20, 8), 1e6))
     fed = {"alignment": {"path": "public.npy", "size": 15, "schedule": "linear"}}
     with set_up(arrays | {"fed": fed}) as setup:
-        alignment = Alignment(method_of(setup, "fedhenn"), 3)
-    assert alignment.x.tolist() == [[10] * 8] * 15 and alignment.eta == pytest.approx(0.04)
+        alignment = alignment_of(setup, 3)
+    assert alignment.inputs.tolist() == [[10] * 8] * 15 and alignment.eta == pytest.approx(0.04)
 
 
 def test_a_penalty_at_every_fourth_step_has_the_same_mean_strength(arrays):
     def mean(every):
         with set_up(arrays | {"fed": {"alignment": WHOLE_SET | {"every": every}}}) as setup:
-            alignment = Alignment(method_of(setup, "fedhenn"), 0)
-            penalty = alignment.penalty(lambda _: ([alignment.x], [1.0]))
+            alignment = alignment_of(setup, 0)
+            penalty = alignment.penalty(
+                lambda _: Target(representations=[alignment.inputs], weights=[1.0])
+            )
             return (
                 sum(
                     penalty(setup.architectures.templates[0], 0, step) or 0 for step in range(8)

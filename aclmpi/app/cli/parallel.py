@@ -55,7 +55,8 @@ def plan_command(args: Namespace, context: CommandContext) -> None:
     world, console = context.world, context.console
     config = _load_config(args, world)
 
-    from aclmpi.app.estimating.plan import plan, show_estimate
+    from aclmpi.app.estimating.advice import show_estimate
+    from aclmpi.app.estimating.plan import plan
 
     out = args.out or _default_folder(f"{args.config.stem}-plan", world)
     results = plan(config, out, world, console)
@@ -110,7 +111,7 @@ def scale_command(args: Namespace, context: CommandContext) -> None:
             "Start more ranks, or start 'aclmpi scale' without a launcher."
         )
 
-    from aclmpi.app.estimating.scale import study as measure_scaling
+    from aclmpi.app.estimating.scale import measure_scaling
     from aclmpi.reports.scaling import scaling_rows, scaling_table, write_scaling_files
     from aclmpi.storage.claiming import claim_folder
 

@@ -1,20 +1,23 @@
 """The kind of work in which a team plays the rounds of a round method."""
 
 from collections.abc import Collection
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from aclmpi.config import Config
 from aclmpi.distributed.teams import Ranks
 from aclmpi.engine.arithmetic import ceil_div
-from aclmpi.engine.jobs import Job, Work
+from aclmpi.engine.jobs import Job
 from aclmpi.engine.kind import SHARED, Demands, ModelFile, WorkContext, WorkKind
-from aclmpi.engine.rounds.sampling import ClientSampler, Hosting
-from aclmpi.engine.rounds.work import RoundMethod
+from aclmpi.engine.rounds.averaging import Averaging, WeightedAveraging
+from aclmpi.engine.rounds.hosted import HostedClients
+from aclmpi.engine.rounds.measuring import measure_local_training
+from aclmpi.engine.rounds.method import RoundMethod
+from aclmpi.engine.rounds.private import PrivateAveraging
+from aclmpi.engine.rounds.sampling import ClientSampler, Hosting, clients_a_round
+from aclmpi.engine.rounds.server import Server
+from aclmpi.engine.rounds.work import COPIES_AT_SERVER, COPIES_IN_TRAINING, RoundWork
 from aclmpi.engine.scheduling.costs import BYTES_PER_WEIGHT, CostModel, Curve
 from aclmpi.engine.scheduling.probe import Probe
 from aclmpi.engine.scheduling.schedule import Assignment
@@ -24,9 +27,6 @@ from aclmpi.models.scopes import Scopes
 # So many rounds are drawn to estimate the time of a round, and each rank's examples.
 ROUNDS_FOR_TIME = 8
 ROUNDS_FOR_EXAMPLES = 100
-TIMED_BATCHES = 8
-# A model in training has its weights, their gradients and their momentum.
-COPIES_IN_TRAINING = 3
 
 
 class Rounds(WorkKind):
@@ -35,24 +35,39 @@ class Rounds(WorkKind):
     step_name = "round"
     reports_groups = True
 
-    def __init__(self, method: type[RoundMethod]) -> None:
+    def __init__(self, method: RoundMethod) -> None:
         self.method = method
-        self.extra_outputs = method.also_yields
+        self.extra_outputs = self.extra_outputs_of(type(method))
+
+    @staticmethod
+    def extra_outputs_of(method: type[RoundMethod]) -> tuple[str, ...]:
+        """Return the names of the outputs that a method has beside its own."""
+        return () if method.global_output is None else (method.global_output,)
 
     # Training
 
-    def create_work(self, job: Job, context: WorkContext) -> Work:
+    def create_work(self, job: Job, context: WorkContext) -> RoundWork:
         workload = context.workload
-        hosting = _hosting(workload, context.assignment, context.effort)
-        return self.method(
-            job, workload.architectures, context.data, context.team, workload.config, hosting
+        return RoundWork(
+            job,
+            self.method,
+            workload.config.fed,
+            architectures=workload.architectures,
+            data=context.data,
+            team=context.team,
+            hosting=_hosting(workload, context.assignment, context.effort),
+            make_averaging=self.make_averaging,
         )
+
+    def make_averaging(self, job: Job, clients: HostedClients, server: Server) -> Averaging:
+        """Return the step by which the clients' updates reach the server."""
+        return WeightedAveraging(job, clients, server)
 
     def snapshot_receivers(
         self, workload: Workload, assignment: Assignment, numbers: Collection[int]
     ) -> dict[int, Ranks]:
         """Send the server's state to the whole team, and each client's to its home."""
-        homes = _hosting(workload, assignment, workload.sizes).homes
+        homes = _hosting(workload, assignment).homes
         receivers = {SHARED: assignment.ranks}
         for client in set(numbers) - {SHARED}:
             receivers[client] = (assignment.ranks[homes[client]],)
@@ -62,7 +77,7 @@ class Rounds(WorkKind):
 
     def first_team_size(self, workload: Workload, jobs: int) -> int:
         """Return the largest of the team sizes that get `jobs` methods through a round soonest."""
-        drawn = ClientSampler.count_of(len(workload.sizes), workload.config.fed.share)
+        drawn = clients_a_round(len(workload.sizes), workload.config.fed.share)
 
         def turns(size: int) -> int:
             side_by_side = workload.ranks // size
@@ -86,7 +101,7 @@ class Rounds(WorkKind):
         They are those of one batch in each of a round's epochs.
         """
         architectures = range(len(probe.workload.architectures.configs))
-        return [self._measure_architecture(job, probe, each) for each in architectures]
+        return [measure_local_training(job, self.method, probe, each) for each in architectures]
 
     def step_seconds(self, assignment: Assignment, cost_model: CostModel) -> float:
         job = cost_model.workload.jobs[assignment.job]
@@ -104,30 +119,26 @@ class Rounds(WorkKind):
         return scorings * scoring / assignment.team_size
 
     def model_bytes(self, assignment: Assignment, cost_model: CostModel) -> int:
-        return (
-            BYTES_PER_WEIGHT
-            * cost_model.parameter_counts[0]
-            * self.method.shared_models(cost_model.workload.config)
-        )
+        return BYTES_PER_WEIGHT * cost_model.parameter_counts[0] * self.method.global_models
 
     def demands(self, assignment: Assignment, cost_model: CostModel) -> Demands:
         workload = cost_model.workload
         parameter_counts = np.array(cost_model.parameter_counts)
         model_sizes = BYTES_PER_WEIGHT * parameter_counts[workload.architectures.of_client]
-        homes = _hosting(workload, assignment, workload.sizes).homes
+        homes = _hosting(workload, assignment).homes
         own_bytes = self._own_bytes(workload)
 
         kept_bytes = model_sizes if self.method.keeps_models else np.full(len(homes), own_bytes)
-        server_bytes = 2 * self.model_bytes(assignment, cost_model)  # its models, and their sums
-        memory = np.bincount(homes, kept_bytes, assignment.team_size)
-        memory += server_bytes + _training_bytes(assignment, cost_model)
+        server_bytes = COPIES_AT_SERVER * self.model_bytes(assignment, cost_model)
+        kept_by_rank = np.bincount(homes, kept_bytes, assignment.team_size)
+        memory = kept_by_rank + server_bytes + _training_bytes(assignment, cost_model)
 
         client_files = [
             ModelFile(sender=home, size=size) for home, size in zip(homes, model_sizes, strict=True)
         ]
         files = []
         if not own_bytes:  # otherwise a global model is not whole, and is not stored
-            files += [client_files[0]] * self.method.shared_models(workload.config)
+            files += [client_files[0]] * self.method.global_models
         if own_bytes or self.method.keeps_models:
             files += client_files
         examples = self._examples_trained(assignment, cost_model)
@@ -147,7 +158,7 @@ class Rounds(WorkKind):
     def _own_bytes(self, workload: Workload) -> int:
         """Return the size of the parameters that each client keeps to itself."""
         template = workload.architectures.templates[0]
-        columns = Scopes(template).columns(self.method.own_places(template))
+        columns = Scopes(template).columns(self.method.own_parameters(template))
         return BYTES_PER_WEIGHT * len(columns)
 
     def _examples_trained(self, assignment: Assignment, cost_model: CostModel) -> np.ndarray:
@@ -155,7 +166,8 @@ class Rounds(WorkKind):
         by_round = []
         for by_rank in self._sample_rounds(assignment, cost_model, ROUNDS_FOR_EXAMPLES):
             by_round.append([workload.sizes[clients].sum() for clients in by_rank])
-        return np.mean(by_round, 0) * assignment.steps * self.method.epochs(workload.config)
+        epochs = self.method.epochs_a_round(workload.config.fed)
+        return np.mean(by_round, 0) * assignment.steps * epochs
 
     def _sample_rounds(
         self, assignment: Assignment, cost_model: CostModel, count: int
@@ -186,51 +198,33 @@ class Rounds(WorkKind):
                 together = sizes[first : first + stack_size]
                 batches = ceil_div(together.max(), workload.config.fed.batch)
                 seconds += batches * float(curve(len(together)))
-            scored = self.method.scored_examples(workload.config, sizes)
+            scored = self.method.forward_examples(workload.config.fed, sizes)
             seconds += scored * cost_model.costs.architectures[architecture].score
         return seconds
 
-    def _measure_architecture(self, job: Job, probe: Probe, architecture: int) -> Curve:
-        """Rounds of one short epoch in each phase, as if no other client had examples."""
-        workload, config = probe.workload, probe.workload.config
-        sizes, batch = np.zeros_like(workload.sizes), config.fed.batch
-        sizes[probe.client] = min(workload.sizes[probe.client], TIMED_BATCHES * batch)
-        of_client = np.full(len(sizes), architecture)
-        architectures = replace(workload.architectures, of_client=of_client)
-        hosting = Hosting(sizes, 1, None, sizes)
-        method = self.method(job, architectures, probe.data, probe.alone, config, hosting)
-        objective = method.begin(1, np.array([probe.client]), [probe.client])
-        counts = sorted({1, method.trainer(probe.client).seats})
-        total = torch.zeros_like(method.start(probe.client))
-
-        def train(count: int, place: int) -> None:
-            brief = objective._replace(phases=[objective.phases[place]._replace(epochs=1)])
-            for _, _, vector in method.trained([probe.client] * count, brief, 1):
-                total.add_(vector)
-
-        phases = list(enumerate(objective.phases))
-        timings = probe.time_calls(
-            {(n, i): partial(train, n, i) for n in counts for i, _ in phases}
-        )
-        took = [sum(p.epochs * probe.typical(timings[n, i]) for i, p in phases) for n in counts]
-        return Curve(np.array(counts), np.array(took) / -(-sizes[probe.client] // batch))
-
 
 class PrivateRounds(Rounds):
-    """Rounds under privacy."""
+    """Rounds under `privacy.unit: client`, whose updates pass the vault."""
 
     reports_loss = False
+    stays_with_owners = True
+
+    def make_averaging(self, job: Job, clients: HostedClients, server: Server) -> Averaging:
+        return PrivateAveraging(job, clients, server)
 
     def owning_ranks(self, job: Job, model: int, workload: Workload) -> Ranks:
         """Return all ranks, since each keeps the ledger, and rank 0 writes it."""
         return tuple(range(workload.ranks))
 
     def closing_notes(self, job: Job, config: Config, sizes: np.ndarray) -> list[str]:
-        return []
+        return []  # who was drawn is secret
 
 
-def _hosting(workload: Workload, assignment: Assignment, effort: np.ndarray) -> Hosting:
-    return Hosting(workload.sizes, assignment.team_size, workload.holders(assignment), effort)
+def _hosting(
+    workload: Workload, assignment: Assignment, effort: np.ndarray | None = None
+) -> Hosting:
+    holders = workload.holders(assignment)
+    return Hosting(workload.sizes, ranks=assignment.team_size, holders=holders, effort=effort)
 
 
 def _training_bytes(assignment: Assignment, cost_model: CostModel) -> float:

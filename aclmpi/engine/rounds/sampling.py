@@ -5,6 +5,14 @@ import numpy as np
 from aclmpi.distributed.placement import balance, place
 from aclmpi.seeding import stream
 
+# A draw is stratified by where teams of these sizes would place the clients, the last first.
+STRATIFIED_TEAM_SIZES = (8, 4, 2)
+
+
+def clients_a_round(clients: int, share: float) -> int:
+    """Return how many of so many clients take part in each round."""
+    return max(1, round(share * clients))
+
 
 class ClientSampler:
     """Draws a round's clients, each with the same chance, and alike for any number of ranks.
@@ -13,37 +21,54 @@ class ClientSampler:
     """
 
     def __init__(self, sizes: np.ndarray, share: float, seed: int) -> None:
-        self.size, self.seed = len(sizes), seed
-        self.count = self.count_of(len(sizes), share)
-        self.strata = [place(sizes, ranks) for ranks in (8, 4, 2) if 2 * ranks <= self.count]
-
-    @staticmethod
-    def count_of(clients: int, share: float) -> int:
-        return max(1, round(share * clients))
+        self._clients = len(sizes)
+        self._seed = seed
+        self._count = clients_a_round(len(sizes), share)
+        team_sizes = [ranks for ranks in STRATIFIED_TEAM_SIZES if 2 * ranks <= self._count]
+        self._strata = [place(sizes, ranks) for ranks in team_sizes]
 
     def draw(self, number: int) -> np.ndarray:
-        rng = stream(self.seed, "round", number)
-        order = np.lexsort([rng.random(self.size), *self.strata])
-        comb = (rng.integers(self.size) + np.arange(self.count) * self.size) // self.count
+        """Return the clients of a round, in ascending order.
+
+        They are an evenly spaced comb, randomly offset, over all clients shuffled within strata.
+        """
+        rng = stream(self._seed, "round", number)
+        order = np.lexsort([rng.random(self._clients), *self._strata])
+        offset = rng.integers(self._clients)
+        comb = (offset + np.arange(self._count) * self._clients) // self._count
         return np.sort(order[comb])
 
     def never_drawn(self, rounds: int) -> int:
-        return self.size - len(np.unique([self.draw(number) for number in range(rounds)]))
+        """Return the number of clients that take part in none of so many rounds."""
+        drawn = np.unique([self.draw(number) for number in range(rounds)])
+        return self._clients - len(drawn)
 
 
 class Hosting:
-    """Each client's place in a team: its home, and where it trains in a round.
+    """Each client's place in a team of `ranks`: its home, and where it trains in a round.
 
-    With `holders`, those are the only ranks with its data. Otherwise every rank has all of it,
-    and `effort`, the time that each client takes, is evened out in every round.
+    With `holders`, those are the only places that have its data. Otherwise every rank has all of
+    it, and `effort`, the time that each client takes, is evened out in every round. By default
+    that goes by the clients' sizes.
     """
 
     def __init__(
-        self, sizes: np.ndarray, ranks: int, holders: np.ndarray | None, effort: np.ndarray
+        self,
+        sizes: np.ndarray,
+        *,
+        ranks: int,
+        holders: np.ndarray | None = None,
+        effort: np.ndarray | None = None,
     ) -> None:
-        self.sizes, self.ranks, self.effort, self.pinned = sizes, ranks, effort, holders is not None
+        self.sizes = sizes
+        self.pinned = holders is not None
         self.homes = place(sizes, ranks) if holders is None else holders
+        self._ranks = ranks
+        self._effort = sizes if effort is None else effort
 
     def places(self, drawn: np.ndarray) -> np.ndarray:
+        """Return the place in the team at which each of a round's clients trains."""
         homes = self.homes[drawn]
-        return homes if self.pinned else balance(self.effort[drawn], homes, self.ranks)
+        if self.pinned:
+            return homes
+        return balance(self._effort[drawn], homes, self._ranks)

@@ -35,6 +35,7 @@ class Workload:
         config: Config,
         architectures: Architectures,
         federation: Federation,
+        *,
         ranks: int,
     ) -> "Workload":
         """Return the workload of some jobs over a federation that `ranks` ranks have loaded."""

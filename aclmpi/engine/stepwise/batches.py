@@ -1,156 +1,123 @@
-"""Each model's global batches, drawn alike on every rank of its team, and one rank's part."""
+"""Each model's batches, drawn alike on every rank of its team, of which a rank keeps its part."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 
 from aclmpi.config import TrainConfig
 from aclmpi.engine.data import ClientData
 from aclmpi.engine.jobs import Job
+from aclmpi.engine.stepwise.drawing import exact_batch, sampled_batches
+from aclmpi.engine.stepwise.teammates import Teammate
+from aclmpi.engine.trainer.passes import Batch
 from aclmpi.seeding import stream
 
+# The size of a block. Random streams are keyed by block, so changing these changes every result.
+BLOCK_EXAMPLES = 2**13
+MAX_BLOCK_STEPS = 64
 
-class Member(NamedTuple):
-    """A rank's place in its team, which decides its part of a batch.
 
-    With `holders`, each client's place, it takes the examples of its own clients. Otherwise it
-    takes an equal run of the batch. A batch is in order of client, so it needs only some of them.
+@dataclass(frozen=True, kw_only=True)
+class _ModelBlock:
+    """One model's batches in a block, as (steps, examples) for the whole team."""
+
+    mine: np.ndarray  # whether an example is this rank's
+    rows: np.ndarray  # valid where it is
+    weights: np.ndarray
+    draws: np.ndarray  # (steps, examples, random numbers)
+
+
+class WeightedBatches:
+    """The batches of some models that step together, each drawn by its weights over the clients.
+
+    A block of steps is drawn at a time, so that a step itself copies nothing to the device. Each
+    example comes with `draws` random numbers: by default, those that preparing it takes.
     """
-
-    place: int = 0
-    size: int = 1
-    holders: np.ndarray | None = None
-
-    def run(self, length: int) -> slice:
-        return slice(self.place * length // self.size, (self.place + 1) * length // self.size)
-
-    def takes(self, clients: np.ndarray) -> np.ndarray:
-        """Which are this rank's, of the examples or the `clients` along the last axis."""
-        if self.holders is not None:
-            return self.holders[clients] == self.place
-        taken = np.zeros(clients.shape, bool)
-        taken[..., self.run(clients.shape[-1])] = True
-        return taken
-
-    def part(self, job: Job, model: int, config: TrainConfig) -> "Part":
-        support, alpha = job.feeders(model)
-        if config.gradient == "exact":
-            clients, weights = _exact(support, alpha, config.batch)
-            taken = self.takes(clients)
-            return Part(np.unique(clients[taken]), weights[taken].sum(), taken.sum())
-        if self.holders is not None:
-            share = alpha[self.takes(support)].sum()
-            return Part(support[self.takes(support)], share, share * config.batch)
-        run = self.run(config.batch)
-        first, last = _places(alpha, np.array([run.start, run.stop]) / config.batch)
-        count = run.stop - run.start
-        return Part(support[first : last + 1], count / config.batch, count)
-
-    def answers_for(self, job: Job, model: int, config: TrainConfig) -> np.ndarray:
-        """The clients of its part that no rank before it has."""
-        parts = [self._replace(place=p).part(job, model, config) for p in range(self.place + 1)]
-        earlier = [client for part in parts[:-1] for client in part.clients.tolist()]
-        return np.setdiff1d(parts[-1].clients, earlier)
-
-
-class Part(NamedTuple):
-    """Of a model's batches: the clients that can be in it, and its mean weight and size."""
-
-    clients: np.ndarray
-    weight: float
-    examples: float
-
-
-class Batch(NamedTuple):
-    """One step. Model k's examples are the first `counts[k]` of its row; the rest weigh 0."""
-
-    rows: Tensor  # (models, width)
-    weights: Tensor
-    draws: Tensor | None  # (models, width, any), for random crops and flips
-    counts: list[int]
-    shares: np.ndarray  # (models,): the weight of this rank's examples
-
-
-def draw(
-    support: np.ndarray,
-    alpha: np.ndarray,
-    batch: int,
-    exact: bool,
-    steps: int,
-    rng: np.random.Generator,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The client and the loss weight of each example, both (steps, examples).
-
-    Sampled: the batch is an evenly spaced comb, randomly offset, over the clients' cumulative
-    weights. Client j then has α_j of it on average, and always within one example of that.
-    Exact: every client gives an equal part of the batch, scaled by its α_j.
-    """
-    if exact:
-        clients, weights = _exact(support, alpha, batch)
-        return np.tile(clients, (steps, 1)), np.tile(weights, (steps, 1))
-    comb = (rng.random((steps, 1)) + np.arange(batch)) / batch
-    return support[_places(alpha, comb)], np.full((steps, batch), 1 / batch)
-
-
-def _exact(support: np.ndarray, alpha: np.ndarray, batch: int) -> tuple[np.ndarray, np.ndarray]:
-    each = -(-batch // len(support))
-    return np.repeat(support, each), np.repeat(alpha / each, each)
-
-
-def _places(alpha: np.ndarray, points: np.ndarray) -> np.ndarray:
-    return np.searchsorted(np.cumsum(alpha), points, side="right").clip(max=len(alpha) - 1)
-
-
-class Batches:
-    """Draws a block of steps at a time, so that a step itself copies nothing to the device."""
 
     def __init__(
         self,
         job: Job,
         models: Sequence[int],
-        member: Member,
+        teammate: Teammate,
         data: ClientData,
         config: TrainConfig,
+        *,
         seed: int,
         draws: int | None = None,
     ) -> None:
-        self.job, self.models, self.member = job, models, member
-        self.data, self.config, self.seed = data, config, seed
-        self.length = int(np.clip(2**13 // config.batch, 1, 64))
-        self._block, self._numbers = -1, data.draws if draws is None else draws
+        self._job = job
+        self._models = models
+        self._teammate = teammate
+        self._data = data
+        self._config = config
+        self._seed = seed
+        self._draws_each = data.draws if draws is None else draws
+        self.block_steps = int(np.clip(BLOCK_EXAMPLES // config.batch, 1, MAX_BLOCK_STEPS))
+        self._block: int | None = None
 
     def at(self, step: int) -> Batch:
-        block, place = divmod(step, self.length)
+        """Return this rank's part of the batches of a step."""
+        place = self._seek(step)
+        counts = self._counts[place]
+        filled = (place, slice(None), slice(max(counts, default=0)))
+        return Batch(
+            rows=self._rows[filled],
+            weights=self._weights[filled],
+            draws=None if self._draws is None else self._draws[filled],
+            counts=counts,
+            shares=self._shares[place],
+        )
+
+    def examples_at(self, step: int) -> int:
+        """Return the number of examples that this rank has in a step, for all models together."""
+        place = self._seek(step)
+        return sum(self._counts[place])
+
+    def _seek(self, step: int) -> int:
+        """Draw a step's block unless it is at hand, and return the step's place in it."""
+        block, place = divmod(step, self.block_steps)
         if block != self._block:
+            self._upload([self._draw(model, block) for model in self._models])
             self._block = block
-            self._draw(block)
-        counts = self._counts[place].tolist()
-        part = (place, slice(None), slice(max(counts, default=0)))
-        draws = None if self._draws is None else self._draws[part]
-        return Batch(self._rows[part], self._weights[part], draws, counts, self._shares[place])
+        return place
 
-    def _draw(self, block: int) -> None:
-        data, config, numbers = self.data, self.config, self._numbers
-        exact = config.gradient == "exact"
-        drawn = []
-        for model in self.models:
-            rng = stream(self.seed, "batch", model, block)
-            clients, weights = draw(*self.job.feeders(model), config.batch, exact, self.length, rng)
-            order, sizes = data.kept(self.job.held_by(model))
-            mine, rows = self.member.takes(clients), rng.integers(sizes[clients])
-            rows[mine] = order[data.train.first[clients[mine]] + rows[mine]]
-            drawn.append((mine, rows, weights, rng.random((*rows.shape, numbers), np.float32)))
+    def _draw(self, model: int, block: int) -> _ModelBlock:
+        rng = stream(self._seed, "batch", model, block)
+        clients, weights = self._draw_clients(model, rng)
+        usable = self._data.usable_rows(self._job.held_by(model))
+        mine = self._teammate.takes(clients)
+        # All ranks draw for all examples, so that their streams stay alike.
+        rows = rng.integers(usable.counts[clients])
+        draws = rng.random((*rows.shape, self._draws_each), np.float32)
+        first_rows = self._data.train.first[clients[mine]]
+        rows[mine] = usable.order[first_rows + rows[mine]]
+        return _ModelBlock(mine=mine, rows=rows, weights=weights, draws=draws)
 
-        counts = np.array([mine.sum(1) for mine, *_ in drawn], np.int64).reshape(-1, self.length).T
-        shape = (*counts.shape, counts.max(initial=0))
-        packed = [np.zeros(shape, np.int64), np.zeros(shape, np.float32)]
-        packed.append(np.zeros((*shape, numbers), np.float32))
-        for k, (mine, *parts) in enumerate(drawn):
-            filled = np.arange(shape[2]) < counts[:, k, None]
-            for target, part in zip(packed, parts, strict=True):
-                target[:, k][filled] = part[mine]
-        self._counts, self._shares = counts, packed[1].sum(2)
-        self._rows, self._weights = data.on_device(packed[0]), data.on_device(packed[1])
-        self._draws = data.on_device(packed[2]) if numbers else None
+    def _draw_clients(self, model: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        feeders, alpha = self._job.feeders(model)
+        batch = self._config.batch
+        if self._config.gradient == "exact":
+            clients, weights = exact_batch(feeders, alpha, batch)
+            repeats = (self.block_steps, 1)
+            return np.tile(clients, repeats), np.tile(weights, repeats)
+        return sampled_batches(feeders, alpha, batch=batch, steps=self.block_steps, rng=rng)
+
+    def _upload(self, blocks: list[_ModelBlock]) -> None:
+        """Pack this rank's examples to the left, as (steps, models, width), on the device."""
+        counts = np.stack([block.mine.sum(1) for block in blocks], axis=1)
+        width = counts.max()
+        shape = (*counts.shape, width)
+        rows = np.zeros(shape, np.int64)
+        weights = np.zeros(shape, np.float32)
+        draws = np.zeros((*shape, self._draws_each), np.float32)
+        for index, block in enumerate(blocks):
+            filled = np.arange(width) < counts[:, index, None]
+            rows[:, index][filled] = block.rows[block.mine]
+            weights[:, index][filled] = block.weights[block.mine]
+            draws[:, index][filled] = block.draws[block.mine]
+        self._counts: list[list[int]] = counts.tolist()
+        self._shares = weights.sum(2)
+        self._rows = self._data.on_device(rows)
+        self._weights = self._data.on_device(weights)
+        self._draws = self._data.on_device(draws) if self._draws_each else None

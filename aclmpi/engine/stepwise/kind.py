@@ -17,8 +17,8 @@ from aclmpi.engine.kind import Bundle, Demands, ModelFile, WorkContext, WorkKind
 from aclmpi.engine.scheduling.costs import BYTES_PER_WEIGHT, CostModel
 from aclmpi.engine.scheduling.schedule import Assignment, Choice
 from aclmpi.engine.scheduling.workload import Workload
-from aclmpi.engine.stepwise.batches import Member
-from aclmpi.engine.stepwise.work import GroupTrainer, Recipe, shards
+from aclmpi.engine.stepwise.teammates import Teammate
+from aclmpi.engine.stepwise.work import Recipe, StepwiseWork, is_sharded
 from aclmpi.engine.trainer.optimisers import OPTIMISERS
 from aclmpi.models.state import State
 from aclmpi.models.table import DROPOUT_DRAWS
@@ -52,11 +52,11 @@ class Stepwise(WorkKind):
 
     # Training
 
-    def create_work(self, job: Job, context: WorkContext) -> GroupTrainer:
+    def create_work(self, job: Job, context: WorkContext) -> StepwiseWork:
         workload = context.workload
         models = context.assignment.models
         of_client = workload.architectures.of_client
-        return GroupTrainer(
+        return StepwiseWork(
             job,
             models,
             self.recipe(job, models[0], of_client, workload.config.train),
@@ -88,7 +88,7 @@ class Stepwise(WorkKind):
     def clients_read(self, workload: Workload, assignment: Assignment, place: int) -> np.ndarray:
         job = workload.jobs[assignment.job]
         config = self.train_config(workload.config.train)
-        teammate = Member(place, assignment.team_size)
+        teammate = Teammate(place, assignment.team_size)
         users = job.users_of(assignment.models)
         feeders = [teammate.part(job, model, config).clients for model in assignment.models]
         return np.concatenate([users[teammate.takes(users)], *feeders])
@@ -219,7 +219,7 @@ class Stepwise(WorkKind):
         workload = cost_model.workload
         parameters = cost_model.parameter_counts[self._architecture(workload, assignment)]
         config = self.train_config(workload.config.train)
-        if shards(parameters, assignment.team_size, workload.architectures.device, config):
+        if is_sharded(parameters, assignment.team_size, workload.architectures.device, config):
             return assignment.team_size
         return 1
 

@@ -14,11 +14,12 @@ from aclmpi.engine.arithmetic import ceil_div
 from aclmpi.engine.jobs import Job
 from aclmpi.engine.scheduling.costs import ArchitectureCosts, Curve
 from aclmpi.engine.scheduling.probe import QUICK_SECONDS, Probe
-from aclmpi.engine.stepwise.batches import Batches, Member
+from aclmpi.engine.stepwise.batches import WeightedBatches
 from aclmpi.engine.stepwise.kind import EnsembleMembers, Stepwise
-from aclmpi.engine.stepwise.work import GroupTrainer
+from aclmpi.engine.stepwise.teammates import Teammate
+from aclmpi.engine.stepwise.work import StepwiseWork
 from aclmpi.models.inference import BATCH_VALUES, in_batches
-from aclmpi.models.state import state_of
+from aclmpi.models.scopes import state_to_send
 
 # A trial never ends, and hardly moves its models.
 TRIAL_STEPS = 10**9
@@ -33,10 +34,10 @@ def measure_architecture(probe: Probe, architecture: int, ranks: int) -> Archite
     """Return what a model of one architecture costs on this rank, in teams of up to `ranks`."""
     began = time.perf_counter()
     work = _trial_work(probe, architecture, models=1)
-    save(state_of(work.stack.models[0]))
+    save(state_to_send(work.stack.models[0]))
     setup_seconds = time.perf_counter() - began
 
-    batch_sizes = _halved_batches(work.config.batch, ranks)
+    batch_sizes = _halved_batches(work.recipe.config.batch, ranks)
     stack_sizes = _stack_sizes(probe, architecture)
     scored = _examples_to_score(probe)
     steps = itertools.count()
@@ -46,7 +47,7 @@ def measure_architecture(probe: Probe, architecture: int, ranks: int) -> Archite
     for size in stack_sizes:
         stacked = _trial_work(probe, architecture, models=size)
         calls["stack", size] = partial(_take_step, stacked, stacked.batches, steps)
-    calls["update"] = partial(work.update, 0)
+    calls["update"] = partial(work.trainer.update, 0, models=1)
     calls["score"] = _scoring_call(probe, work, scored)
     if not probe.quick:
         calls["afresh"] = partial(_build_step_and_pack, probe, architecture)
@@ -64,7 +65,7 @@ def measure_architecture(probe: Probe, architecture: int, ranks: int) -> Archite
         update=update_seconds,
         score=seconds["score"] / scored,
         setup=setup_seconds,
-        jitter=_jitter(timings["batch", work.config.batch]),
+        jitter=_jitter(timings["batch", work.recipe.config.batch]),
     )
 
 
@@ -98,7 +99,7 @@ def _stack_sizes(probe: Probe, architecture: int) -> list[int]:
 def _examples_to_score(probe: Probe) -> int:
     most = QUICKLY_SCORED_EXAMPLES
     if not probe.quick:
-        values_each = probe.data.train.x[0].numel()
+        values_each = probe.data.train.values_each
         most = max(most, BATCH_VALUES[probe.data.device.type] // values_each)
     return int(np.clip(probe.workload.test_sizes.mean(), 1, most))
 
@@ -110,7 +111,7 @@ def _kind_that_trains(probe: Probe, architecture: int) -> Stepwise:
     return Stepwise()
 
 
-def _trial_work(probe: Probe, architecture: int, *, models: int) -> GroupTrainer:
+def _trial_work(probe: Probe, architecture: int, *, models: int) -> StepwiseWork:
     """Return the work of so many models that all train on the probe's client."""
     workload = probe.workload
     clients = len(workload.sizes)
@@ -122,7 +123,7 @@ def _trial_work(probe: Probe, architecture: int, *, models: int) -> GroupTrainer
         name="probe", kind=kind, groups=groups, weights=weights, steps=TRIAL_STEPS, lr=TRIAL_RATE
     )
     of_client = np.full(len(groups), architecture)
-    return GroupTrainer(
+    return StepwiseWork(
         job,
         range(models),
         kind.recipe(job, 0, of_client, workload.config.train),
@@ -132,30 +133,33 @@ def _trial_work(probe: Probe, architecture: int, *, models: int) -> GroupTrainer
     )
 
 
-def _batches_of(size: int, work: GroupTrainer, probe: Probe) -> Batches:
-    config = work.config.model_copy(update={"batch": size})
-    return Batches(work.job, [0], Member(), probe.data, config, 0, work.recipe.draws)
+def _batches_of(size: int, work: StepwiseWork, probe: Probe) -> WeightedBatches:
+    config = work.recipe.config.model_copy(update={"batch": size})
+    return WeightedBatches(
+        work.job, [0], Teammate(), probe.data, config, seed=0, draws=work.recipe.draws
+    )
 
 
-def _take_step(work: GroupTrainer, batches: Batches, steps: Iterator[int]) -> None:
+def _take_step(work: StepwiseWork, batches: WeightedBatches, steps: Iterator[int]) -> None:
     """Take a step within the first block of `batches`, so that none is drawn while it is timed."""
     work.batches = batches
-    work.step(next(steps) % batches.length)
+    work.trainer.batches = batches
+    work.step(next(steps) % batches.block_steps)
 
 
-def _scoring_call(probe: Probe, work: GroupTrainer, examples: int) -> Callable[[], object]:
+def _scoring_call(probe: Probe, work: StepwiseWork, examples: int) -> Callable[[], object]:
     data = probe.data
     model = work.stack.models[0]
     rows = data.on_device(np.arange(examples) % len(data.train.x))
     forward = partial(data.outputs, model, data.train)
-    return partial(in_batches, model, rows, data.train.x[0].numel(), forward)
+    return partial(in_batches, model, rows, data.train.values_each, forward)
 
 
 def _build_step_and_pack(probe: Probe, architecture: int) -> None:
     """Go through a model's whole life. Its first step is slower, as it touches fresh memory."""
     work = _trial_work(probe, architecture, models=1)
     work.step(0)
-    save(state_of(work.stack.models[0]))
+    save(state_to_send(work.stack.models[0]))
 
 
 def _jitter(timings: np.ndarray) -> float:

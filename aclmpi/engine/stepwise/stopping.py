@@ -2,130 +2,204 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
+from aclmpi.engine.arithmetic import ceil_div
 from aclmpi.engine.data import ClientData
 from aclmpi.engine.jobs import Job
-from aclmpi.engine.trainer.buffers import saved_buffers
 from aclmpi.engine.trainer.stacks import ModelStack
 from aclmpi.models.inference import in_batches
+from aclmpi.models.scopes import Scopes
 from aclmpi.models.state import State
 
+LOSS_TOTALS = Label("total losses on held-out and on training examples", Content.STATISTIC)
 CHECKS = 60
 # A smaller fall of the loss may be rounding, which differs with the number of ranks.
 MIN_FALL = 1e-5
 MAX_MEMORY = 0.99  # of the moving average
 
+# The columns of a model's marks: its lowest held-out loss, the checks made since then, and its
+# training loss at the last check. A checkpoint stores them in this order.
+LOWEST_LOSS, CHECKS_WAITED, TRAINING_LOSS = range(3)
 
-class Stopping:
-    """For the models of a stack. `clients` has, for each, the feeders that this rank checks."""
+
+@dataclass(frozen=True, kw_only=True)
+class _HeldOut:
+    """The held-out examples of one model that this rank checks."""
+
+    rows: Tensor
+    weights: Tensor  # each stands for those of its client's examples that the model trains on
+
+
+class EarlyStopping:
+    """Watches the models of a stack, and holds each at its best once its patience has run out.
+
+    `clients` has, for each model, the feeders that this rank checks. With `averages_weights`,
+    what is checked and kept is a moving average of the weights.
+    """
 
     def __init__(
         self,
         job: Job,
+        stack: ModelStack,
+        *,
         models: Sequence[int],
         clients: Sequence[np.ndarray],
-        stack: ModelStack,
         data: ClientData,
         world: World,
-        averages: bool,
+        averages_weights: bool,
     ) -> None:
-        self.job, self.stack, self.data, self.world = job, stack, data, world
-        self.every = -(-job.steps // (CHECKS * job.stride)) * job.stride
-        self._held = [self._held_out(*each) for each in zip(models, clients, strict=True)]
-        self._buffers = [saved_buffers(model) for model in stack.models]
-        self.best = stack.parameters.clone()
-        self.best_buffers = [[buffer.clone() for buffer in own] for own in self._buffers]
-        self.average = stack.parameters.clone() if averages else None
-        # For each model: its lowest held-out loss, the checks since, and its last training loss.
-        self.marks = np.array([[np.inf, 0, 0]] * len(models))
-        self._stopped = torch.zeros(len(models), dtype=torch.bool, device=data.device)
-        self._last = torch.zeros(len(models), device=data.device)
+        self._job = job
+        self._stack = stack
+        self._data = data
+        self._world = world
+        self._interval = ceil_div(job.steps, CHECKS * job.stride) * job.stride
+        self._held_out = [
+            self._find_held_out(model, checked)
+            for model, checked in zip(models, clients, strict=True)
+        ]
+        self._buffers = [Scopes(model).buffers for model in stack.models]
+        self._best = stack.parameters.clone()
+        self._best_buffers = [_clones(buffers) for buffers in self._buffers]
+        self._average = stack.parameters.clone() if averages_weights else None
+        self._marks = np.zeros((len(models), 3))
+        self._marks[:, LOWEST_LOSS] = np.inf
+        # What the loss curve needs of the marks, on the device.
+        self._has_stopped = torch.zeros(len(models), dtype=torch.bool, device=data.device)
+        self._last_losses = torch.zeros(len(models), device=data.device)
 
     @property
     def stopped(self) -> np.ndarray:
-        return self.marks[:, 1] >= self.job.patience
+        """For each model, whether its patience has run out."""
+        return self._marks[:, CHECKS_WAITED] >= self._job.patience
 
-    def shown(self, losses: Tensor | None) -> Tensor:
-        """For the loss curve, on which a model that has stopped stays level."""
-        return self._last if losses is None else torch.where(self._stopped, self._last, losses)
+    @property
+    def nbytes(self) -> int:
+        """The size of the weights that it keeps."""
+        copies = 1 if self._average is None else 2
+        return copies * self._best.nbytes
 
-    def after(self, step: int, losses: Tensor) -> None:
-        """Collective in the team. `losses` has this rank's part of the step's."""
-        if self.average is not None:
-            self.average.lerp_(self.stack.parameters, 1 - min(MAX_MEMORY, (1 + step) / (10 + step)))
-        last = step + 1 == self.job.steps
-        if last or (step + 1) % self.every == 0:
+    def curve_losses(self, losses: Tensor | None) -> Tensor:
+        """Return a step's losses for the curve, on which a model that has stopped stays level."""
+        if losses is None:
+            return self._last_losses
+        return torch.where(self._has_stopped, self._last_losses, losses)
+
+    def after_step(self, step: int, losses: Tensor) -> None:
+        """Check the models if that is due, and put those that have stopped back to their best.
+
+        `losses` has this rank's part of the step's. Every rank of the team must call it.
+        """
+        if self._average is not None:
+            memory = min(MAX_MEMORY, (1 + step) / (10 + step))  # short while there are few steps
+            self._average.lerp_(self._stack.parameters, 1 - memory)
+        is_last = step + 1 == self._job.steps
+        if is_last or (step + 1) % self._interval == 0:
             self._check(losses)
-        if last or self.stopped.any():
-            self._go_back(self.stopped | last)
+        for index in np.flatnonzero(self.stopped | is_last).tolist():
+            self._go_back(index)
 
-    def state(self, k: int) -> State:
-        parts = {"best": self.best[k], "marks": torch.from_numpy(self.marks[k])}
-        parts |= {f"buffer {i}": buffer for i, buffer in enumerate(self.best_buffers[k])}
-        parts |= {} if self.average is None else {"average": self.average[k]}
-        return {f"stopping/{name}": part for name, part in parts.items()}
+    def state(self, index: int) -> State:
+        """Return views of all that is kept for one model, under their names in a checkpoint."""
+        state = {
+            "stopping/best": self._best[index],
+            "stopping/marks": torch.from_numpy(self._marks[index]),
+        }
+        for number, buffer in enumerate(self._best_buffers[index]):
+            state[f"stopping/buffer {number}"] = buffer
+        if self._average is not None:
+            state["stopping/average"] = self._average[index]
+        return state
 
     def restore(self, snapshots: Sequence[State]) -> None:
-        for k, snapshot in enumerate(snapshots):
-            for name, part in self.state(k).items():
-                part.copy_(snapshot[name])
-        self._note()
+        """Take up what `state` gave for each model."""
+        for index, snapshot in enumerate(snapshots):
+            for name, view in self.state(index).items():
+                view.copy_(snapshot[name])
+        self._upload_marks()
 
-    def _held_out(self, model: int, clients: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Rows and their weights. Each stands for the client's examples that it trains on."""
-        support, alpha = self.job.feeders(model)
-        rows, counts = self.data.held_rows(clients, self.job.held_by(model))
-        each = (alpha / self.data.federation.sizes[support])[np.isin(support, clients)]
-        return self.data.on_device(rows), self.data.on_device(np.repeat(each, counts))
+    def _find_held_out(self, model: int, clients: np.ndarray) -> _HeldOut:
+        data = self._data
+        feeders, alpha = self._job.feeders(model)
+        held = self._job.held_by(model)
+        by_feeder = alpha / data.federation.sizes[feeders]
+        by_client = by_feeder[np.isin(feeders, clients)]
+        weights = np.repeat(by_client, data.held_counts(held)[clients])
+        rows = data.held_rows(clients, held)
+        return _HeldOut(rows=data.on_device(rows), weights=data.on_device(weights))
 
     def _check(self, losses: Tensor) -> None:
-        active, sums = np.flatnonzero(~self.stopped), np.zeros((3, len(self.marks)))
-        sums[2] = losses.cpu().numpy()
-        with self._averaged():
-            for k in active:
-                model, (rows, weights) = self.stack.models[k], self._held[k]
-                if len(rows):
-                    values = self.data.train.x[0].numel()
-                    found = in_batches(model, rows, values, partial(self._losses, model))
-                    sums[:2, k] = float(found.double() @ weights), float(weights.sum())
-            totals, weight, training = self.world.sum(sums)
-            for k in active:
-                # With nothing held out, the newest is the best.
-                loss = totals[k] / weight[k] if weight[k] else np.inf
-                lowest, waited, _ = self.marks[k]
-                if loss < lowest - MIN_FALL or lowest == np.inf:
-                    lowest, waited = loss if np.isfinite(loss) else np.inf, -1
-                    self.best[k] = self.stack.parameters[k]
-                    self.best_buffers[k] = [buffer.clone() for buffer in self._buffers[k]]
-                self.marks[k] = lowest, waited + 1, training[k]
-        self._note()
+        """Compare each running model's held-out loss with its lowest, over the whole team."""
+        running = np.flatnonzero(~self.stopped).tolist()
+        totals = np.zeros(len(self._marks))
+        weights = np.zeros(len(self._marks))
+        with self._use_averages():
+            for index in running:
+                totals[index], weights[index] = self._held_out_total(index)
+            own_sums = np.stack([totals, weights, losses.cpu().numpy()])
+            totals, weights, training = self._world.aggregator.sum(LOSS_TOTALS, own_sums)
+            for index in running:
+                loss = totals[index] / weights[index] if weights[index] else np.inf
+                self._judge(index, loss)
+                self._marks[index, TRAINING_LOSS] = training[index]
+        self._upload_marks()
+
+    def _held_out_total(self, index: int) -> tuple[float, float]:
+        """Return the weighted loss of a model's held-out examples here, and their weight."""
+        held_out = self._held_out[index]
+        if len(held_out.rows) == 0:
+            return 0.0, 0.0
+        model = self._stack.models[index]
+        values_each = self._data.train.values_each
+        losses = in_batches(model, held_out.rows, values_each, partial(self._losses, model))
+        return float(losses.double() @ held_out.weights), float(held_out.weights.sum())
 
     def _losses(self, model: nn.Module, rows: Tensor) -> Tensor:
-        outputs = self.data.outputs(model, self.data.train, rows)
-        return self.data.losses(outputs, rows, self.job.label_prior)
+        outputs = self._data.outputs(model, self._data.train, rows)
+        return self._data.losses(outputs, rows, self._job.label_prior)
 
-    def _note(self) -> None:
-        self._stopped = self.data.on_device(self.stopped)
-        self._last = self.data.on_device(self.marks[:, 2].astype(np.float32) * self.world.is_root)
+    def _judge(self, index: int, loss: float) -> None:
+        """Keep a model's weights if `loss` is its lowest. With nothing held out, the latest is."""
+        marks = self._marks[index]
+        has_no_best = marks[LOWEST_LOSS] == np.inf
+        if has_no_best or loss < marks[LOWEST_LOSS] - MIN_FALL:
+            marks[LOWEST_LOSS] = loss if np.isfinite(loss) else np.inf
+            marks[CHECKS_WAITED] = 0
+            self._best[index] = self._stack.parameters[index]
+            self._best_buffers[index] = _clones(self._buffers[index])
+        else:
+            marks[CHECKS_WAITED] += 1
 
-    def _go_back(self, which: np.ndarray) -> None:
-        for k in np.flatnonzero(which):
-            self.stack.parameters[k] = self.best[k]
-            for buffer, best in zip(self._buffers[k], self.best_buffers[k], strict=True):
-                buffer.copy_(best)
+    def _upload_marks(self) -> None:
+        last_losses = self._marks[:, TRAINING_LOSS].astype(np.float32)
+        if not self._world.is_root:  # they are sums over the team, which one rank reports
+            last_losses[:] = 0
+        self._has_stopped = self._data.on_device(self.stopped)
+        self._last_losses = self._data.on_device(last_losses)
+
+    def _go_back(self, index: int) -> None:
+        self._stack.parameters[index] = self._best[index]
+        for buffer, best in zip(self._buffers[index], self._best_buffers[index], strict=True):
+            buffer.copy_(best)
 
     @contextmanager
-    def _averaged(self) -> Iterator[None]:
-        if self.average is None:
+    def _use_averages(self) -> Iterator[None]:
+        """Put the moving averages, if there are any, in the place of the models' weights."""
+        if self._average is None:
             yield
             return
-        own = self.stack.parameters.clone()
-        self.stack.parameters.copy_(self.average)
+        current = self._stack.parameters.clone()
+        self._stack.parameters.copy_(self._average)
         yield
-        self.stack.parameters.copy_(own)
+        self._stack.parameters.copy_(current)
+
+
+def _clones(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.clone() for tensor in tensors]

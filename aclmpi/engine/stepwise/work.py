@@ -1,48 +1,68 @@
 """Stepwise work: model G minimises Σ_j α_Gj L_j, with one reduction over its team a step."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from aclmpi.config import TrainConfig
+from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.shards import MIN_SHARDED, Replicated, Sharded
 from aclmpi.distributed.teams import Team
 from aclmpi.engine.architectures import Architectures
 from aclmpi.engine.data import ClientData
 from aclmpi.engine.jobs import Diverged, Job, Output
-from aclmpi.engine.stepwise.batches import Batch, Batches, Member
-from aclmpi.engine.stepwise.stopping import Stopping
-from aclmpi.engine.trainer.buffers import SharedBuffers, tolerating
+from aclmpi.engine.stepwise.batches import WeightedBatches
+from aclmpi.engine.stepwise.stopping import EarlyStopping
+from aclmpi.engine.stepwise.teammates import Teammate
+from aclmpi.engine.trainer.combiners import LocalSteps, OverlappedSums, SummedGradients
 from aclmpi.engine.trainer.optimisers import OPTIMISERS
+from aclmpi.engine.trainer.passes import Batch, JointPass, PassSettings, SeparatePasses, model_loss
+from aclmpi.engine.trainer.penalties import WeightDecay
+from aclmpi.engine.trainer.rates import constant_rate, cosine_rate
 from aclmpi.engine.trainer.stacks import ModelStack
+from aclmpi.engine.trainer.trainer import Combiner, FiniteGuard, GradientSource, Trainer
 from aclmpi.errors import listing
-from aclmpi.models.state import State, load_state, state_of
+from aclmpi.models.scopes import load_sent_state, state_to_send
+from aclmpi.models.state import State, host_copy
 
+DIVERGENCE = Label("whether a gradient was not finite, and whose", Content.STATISTIC)
 # `weight_decay: auto` is this over a model's effective number of examples: a Gaussian prior.
 PRIOR_STRENGTH = 5.0
-
-
-def shards(parameters: int, ranks: int, device: torch.device, config: TrainConfig) -> bool:
-    """Whether each rank updates only a slice. On a GPU, the whole update costs next to nothing."""
-    blocking = config.local_steps == 1 and not config.overlap
-    return ranks > 1 and blocking and device.type == "cpu" and parameters >= MIN_SHARDED
+# How the names of the model's own tensors begin in a snapshot.
+MODEL_PREFIX = "model/"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """How the models of a stack are built and trained."""
+
     architecture: int
     config: TrainConfig
-    initialise: Callable[[nn.Module, int], None] | None = None
-    draws: int | None = None
-    averages_weights: bool = False
+    initialise: Callable[[nn.Module, int], None] | None = None  # is given each model and its number
+    draws: int | None = None  # random numbers for each example, if not those of its preparation
+    averages_weights: bool = False  # whether early stopping judges a moving average of the weights
 
 
-class GroupTrainer:
-    """Some of a job's `models`, of one architecture, on one rank of their team."""
+def is_sharded(parameters: int, ranks: int, device: torch.device, config: TrainConfig) -> bool:
+    """Return whether each rank of a team updates only a slice of a model.
+
+    On a GPU, the whole update costs next to nothing.
+    """
+    sums_before_each_update = config.local_steps == 1 and not config.overlap
+    is_worth_it = ranks > 1 and device.type == "cpu" and parameters >= MIN_SHARDED
+    return sums_before_each_update and is_worth_it
+
+
+class StepwiseWork:
+    """Some of a job's `models`, of one architecture, on one rank of their team.
+
+    `holders` has the place in the team of each client's rank, if the clients stay where they are.
+    `start` has the weights that all the models start from, if not the template's.
+    """
 
     def __init__(
         self,
@@ -56,201 +76,256 @@ class GroupTrainer:
         holders: np.ndarray | None = None,
         start: State | None = None,
     ) -> None:
-        self.job, self.models, self.architectures = job, list(models), architectures
-        self.recipe, config = recipe, recipe.config
-        self.data, self.team, self.config = data, team, config
-        member = Member(team.world.rank, team.world.size, holders)
-        users = np.sort(np.concatenate([job.users[model] for model in self.models]))
-        self.clients, self.examples = users[member.takes(users)], 0
-        architecture = recipe.architecture
-        self.stacked = architectures.stack_size(architecture) > 1 and len(self.models) > 2
-        self.stack = ModelStack(architectures.templates[architecture], len(self.models))
-        if start:
-            self.stack.load(start)
-        for number, model in zip(self.models, self.stack.models, strict=True):
-            if recipe.initialise:
-                recipe.initialise(model, number)
-        self.stopping = None
-        if job.patience:
-            checked = [member.answers_for(job, model, config) for model in self.models]
-            self.stopping = Stopping(
-                job, self.models, checked, self.stack, data, team.world, recipe.averages_weights
-            )
-        self.batches = Batches(
-            job, self.models, member, data, config, architectures.seed, recipe.draws
+        self.job = job
+        self.models = list(models)
+        self.recipe = recipe
+        self._data = data
+        self._team = team
+        self._teammate = Teammate(team.world.rank, team.world.size, holders)
+        self._settings = PassSettings(
+            data=data, architectures=architectures, label_prior=job.label_prior
         )
-        self.buffers = SharedBuffers(self.stack.models if member.size > 1 else [], team.reducer)
+        users = job.users_of(self.models)
+        self.clients = users[self._teammate.takes(users)]
+        self.examples = 0
 
-        count, width = self.stack.parameters.shape
-        self.layout = Replicated(team.reducer)
-        if shards(width, member.size, data.device, config) and not team.reducer.by_torch:
-            self.layout = Sharded(team.reducer, width)
-        self._parts = self.layout.parts(self.stack.parameters)
-        self._gradients = self.layout.parts(self.stack.gradients)
-        self.optimiser = OPTIMISERS[config.optimizer].make(self._parts, config.momentum)
-        # A prior belongs in the gradient, whatever the optimiser.
-        self._decoupled = OPTIMISERS[config.optimizer].decoupled and config.weight_decay != "auto"
-        # Where weight decay pulls, if not to 0.
-        self._anchors = [part.clone() for part in self._parts if start and config.weight_decay]
-
-        decay = config.weight_decay
-        if decay == "auto":
-            weights = job.weights[self.models]
-            decay = PRIOR_STRENGTH * (weights.power(2) @ (1 / data.federation.sizes))
-        served = job.curve_shares(self.models)
-        here = [member.part(job, model, config).weight for model in self.models]
-        self._served, self._share, decays = (
-            data.on_device(np.full(count, values, np.float32)[:, None])
-            for values in (served, here, decay)
+        self.stacked = architectures.steps_together(recipe.architecture, len(self.models))
+        self.stack = self._build_stack(architectures.templates[recipe.architecture], start)
+        self._stopping = self._make_stopping() if job.patience else None
+        self.layout = self._choose_layout()
+        self.batches = WeightedBatches(
+            job,
+            self.models,
+            self._teammate,
+            data,
+            recipe.config,
+            seed=architectures.seed,
+            draws=recipe.draws,
         )
-        self._decays = self.layout.parts(decays)
-        self._losses = torch.zeros(job.curve_points, device=data.device)
-        # Once a gradient is not finite, updates stop, and the steps since then are counted.
-        self._broken, self._steps_broken = torch.zeros(2, device=data.device)
+        self._decay = self._make_weight_decay(towards_start=bool(start))
+        self._guard = FiniteGuard(data.device)
+        self.trainer = self._make_trainer()
+        self._curve_shares = self._as_column(job.curve_shares(self.models)).flatten()
+        self._curve = torch.zeros(job.curve_points, device=data.device)
 
     def step(self, step: int) -> None:
-        """Waits for the device only to check the held-out loss."""
-        stopping, losses = self.stopping, None
-        if not (stopping and stopping.stopped.all()):
-            losses = self._descend(step)
-        shown = stopping.shown(losses) if stopping else losses
-        assert shown is not None
-        self._losses[step * len(self._losses) // self.job.steps] += shown @ self._served[:, 0]
-        if stopping and losses is not None:
-            stopping.after(step, losses)
-
-    def _descend(self, step: int) -> Tensor:
-        config, reducer, gradients = self.config, self.team.reducer, self.stack.gradients
-        batch, apart = self.batches.at(step), config.local_steps > 1
-        overlap = config.overlap and not (apart or self.stacked)
-        losses = self._pass_stacked(batch) if self.stacked else self._pass(batch, step, overlap)
-        self.buffers.note(batch.counts, batch.shares)
-        self.examples += sum(batch.counts)
-        if overlap:
-            reducer.finish()
-        elif apart:
-            gradients.div_(self._share.clamp(min=1e-30))
+        """Take a step. It waits for the device only to check the held-out loss."""
+        stopping = self._stopping
+        if stopping is None:
+            self._add_to_curve(step, self._train(step))
+        elif stopping.stopped.all():
+            self._add_to_curve(step, stopping.curve_losses(None))
         else:
-            self.layout.sum(gradients)
-        self.update(step)
-        self.layout.share(self.stack.parameters)
-        if (step + 1) % config.local_steps == 0 or step + 1 == self.job.steps:
-            self.buffers.combine()
-            if apart and self.team.world.size > 1:
-                for (flat,) in (self._parts, *self.optimiser.state.values()):
-                    reducer.sum(flat.mul_(self._share))
-        return losses
-
-    def update(self, step: int) -> None:
-        rate = self._rate(step)
-        for i, part in enumerate(self._gradients):
-            target, scale = (self._parts[i], -rate) if self._decoupled else (part, 1)
-            if self.config.weight_decay:
-                target.addcmul_(self._parts[i], self._decays[i], value=scale)
-            if self._anchors:
-                target.addcmul_(self._anchors[i], self._decays[i], value=-scale)
-            torch.maximum(self._broken, 1 - part.sum().isfinite().float(), out=self._broken)
-        self._steps_broken += self._broken
-        self.optimiser.step(self._gradients, rate, step, skip=self._broken)
+            losses = self._train(step)
+            self._add_to_curve(step, stopping.curve_losses(losses))
+            stopping.after_step(step, losses)
 
     def settle(self, done: int) -> np.ndarray:
-        world, names = self.team.world, self.data.federation.names
-        ago = int(self._steps_broken)
+        # The last update has no later gradient in which an overflow would show.
         overflowed = done == self.job.steps and not self.stack.parameters.isfinite().all()
-        longest, overflowed = world.max(np.array([ago, overflowed]))
-        if not (longest or overflowed):
-            losses = self._losses.double().cpu().numpy()
-            self._losses.zero_()
-            return losses
-        mine = self._culprits(done - longest) if longest else []
-        culprits = sorted(set().union(*world.allgather(mine)))
-        whose = f"client {listing(repr(names[i]) for i in culprits)}" if culprits else "a model"
-        raise Diverged(
-            f"{self.job.name}: at step {done - max(longest, 1) + 1} the gradient of {whose} is "
+        own_faults = np.array([int(self._guard.steps_skipped), overflowed])
+        steps_skipped, overflowed = self._team.world.aggregator.max(DIVERGENCE, own_faults)
+        if steps_skipped or overflowed:
+            raise self._explain_divergence(done, steps_skipped)
+        losses = self._curve.double().cpu().numpy()
+        self._curve.zero_()
+        return losses
+
+    def outputs(self) -> list[Output]:
+        groups = self.job.groups
+        models = dict(zip(self.models, self.stack.models, strict=True))
+        is_to_store_all = self._team.world.is_root and not self.job.kind.serves_clients
+        output = Output(
+            groups=groups,
+            model_of=lambda client: models[groups[client]],
+            unused=models if is_to_store_all else {},
+        )
+        return [output]
+
+    def snapshots(self) -> Iterator[tuple[int, State]]:
+        optimiser_state = self._gather_optimiser_state()
+        if not self._team.world.is_root:
+            return
+        for index, number in enumerate(self.models):
+            weights = state_to_send(self.stack.models[index])
+            snapshot = {MODEL_PREFIX + name: tensor for name, tensor in weights.items()}
+            rest = {name: flat[index] for name, flat in optimiser_state.items()}
+            if self._stopping:
+                rest |= self._stopping.state(index)
+            yield number, snapshot | {name: host_copy(tensor) for name, tensor in rest.items()}
+
+    def restore(self, snapshots: Mapping[int, State]) -> None:
+        in_order = [snapshots[number] for number in self.models]
+        for name, parts in self.trainer.optimiser.state.items():
+            flat = torch.stack([snapshot[name] for snapshot in in_order])
+            torch._foreach_copy_(parts, self.layout.parts(flat.to(self._data.device)))
+        for model, snapshot in zip(self.stack.models, in_order, strict=True):
+            names = [name for name in snapshot if name.startswith(MODEL_PREFIX)]
+            weights = {name.removeprefix(MODEL_PREFIX): snapshot[name] for name in names}
+            load_sent_state(model, weights)
+        if self._stopping:
+            self._stopping.restore(in_order)
+
+    def model_bytes(self) -> int:
+        tensors = [self.stack.parameters, self.stack.gradients]
+        for parts in self.trainer.optimiser.state.values():
+            tensors += parts
+        if self._decay and self._decay.anchors:
+            tensors += self._decay.anchors
+        size = sum(tensor.nbytes for tensor in tensors)
+        if self._stopping:
+            size += self._stopping.nbytes
+        return size
+
+    # Putting the trainer together
+
+    def _build_stack(self, template: nn.Module, start: State | None) -> ModelStack:
+        stack = ModelStack(template, len(self.models))
+        if start:
+            stack.load(start)
+        if self.recipe.initialise:
+            for number, model in zip(self.models, stack.models, strict=True):
+                self.recipe.initialise(model, number)
+        return stack
+
+    def _make_stopping(self) -> EarlyStopping:
+        config = self.recipe.config
+        return EarlyStopping(
+            self.job,
+            self.stack,
+            models=self.models,
+            clients=[self._teammate.answers_for(self.job, model, config) for model in self.models],
+            data=self._data,
+            world=self._team.world,
+            averages_weights=self.recipe.averages_weights,
+        )
+
+    def _choose_layout(self) -> Replicated:
+        reducer = self._team.reducer
+        width = self.stack.parameters.shape[1]
+        sharded = is_sharded(width, self._team.world.size, self._data.device, self.recipe.config)
+        if sharded and not reducer.by_torch:
+            return Sharded(reducer, width)
+        return Replicated(reducer)
+
+    def _make_weight_decay(self, *, towards_start: bool) -> WeightDecay | None:
+        config = self.recipe.config
+        if not config.weight_decay:
+            return None
+        if config.weight_decay == "auto":
+            alpha = self.job.weights[self.models]
+            strengths = PRIOR_STRENGTH * (alpha.power(2) @ (1 / self._data.federation.sizes))
+            decoupled = False  # a prior belongs in the gradient, whatever the optimiser
+        else:
+            strengths = np.full(len(self.models), config.weight_decay)
+            decoupled = OPTIMISERS[config.optimizer].decoupled
+        anchors = None
+        if towards_start:
+            anchors = [part.clone() for part in self.layout.parts(self.stack.parameters)]
+        by_part = self.layout.parts(self._as_column(strengths))
+        return WeightDecay(strengths=by_part, anchors=anchors, decoupled=decoupled)
+
+    def _make_trainer(self) -> Trainer[Batch]:
+        job = self.job
+        config = self.recipe.config
+        parameters = self.layout.parts(self.stack.parameters)
+        optimiser = OPTIMISERS[config.optimizer].make(parameters, config.momentum)
+
+        combiner: Combiner[Batch]
+        on_gradient = None
+        if config.local_steps > 1:
+            shares = [self._teammate.part(job, model, config).weight for model in self.models]
+            combiner = LocalSteps(
+                self.stack,
+                self._team,
+                optimiser=optimiser,
+                shares=self._as_column(np.array(shares)),
+                stride=config.local_steps,
+                steps=job.steps,
+            )
+        elif config.overlap and not self.stacked:
+            combiner = OverlappedSums(self.stack, self._team)
+            on_gradient = combiner.start_sum
+        else:
+            combiner = SummedGradients(self.stack, self._team, self.layout)
+
+        if config.schedule == "constant":
+            rate = partial(constant_rate, lr=job.lr)
+        else:
+            rate = partial(cosine_rate, lr=job.lr, steps=job.steps)
+        return Trainer(
+            parameters=parameters,
+            gradients=self.layout.parts(self.stack.gradients),
+            batches=self.batches,
+            gradient_source=self._make_passes(on_gradient),
+            combiner=combiner,
+            penalties=[self._decay] if self._decay else [],
+            guard=self._guard,
+            optimiser=optimiser,
+            rate=rate,
+        )
+
+    def _make_passes(self, on_gradient: Callable[[Tensor], None] | None) -> GradientSource[Batch]:
+        if self.stacked:
+            return JointPass(self.stack, self._settings)
+        return SeparatePasses(
+            self.stack,
+            self._settings,
+            numbers=self.models,
+            place=self._teammate.place,
+            on_gradient=on_gradient,
+        )
+
+    def _as_column(self, by_model: np.ndarray) -> Tensor:
+        return self._data.on_device(by_model.astype(np.float32)[:, None])
+
+    # Training
+
+    def _train(self, step: int) -> Tensor:
+        losses = self.trainer.step(step)
+        assert losses is not None
+        self.examples += self.batches.examples_at(step)
+        return losses
+
+    def _add_to_curve(self, step: int, losses: Tensor) -> None:
+        self._curve[self.job.curve_point(step)] += losses @ self._curve_shares
+
+    def _gather_optimiser_state(self) -> dict[str, Tensor]:
+        """Return the optimiser's state as whole buffers. Every rank of the team must call it."""
+        whole = {}
+        for name, parts in self.trainer.optimiser.state.items():
+            whole[name] = torch.empty_like(self.stack.parameters)
+            torch._foreach_copy_(self.layout.parts(whole[name]), parts)
+            self.layout.share(whole[name])
+        return whole
+
+    def _explain_divergence(self, done: int, steps_skipped: int) -> Diverged:
+        """Return the error that names the clients at fault. Every rank of the team must call it."""
+        own_culprits = self._find_culprits(done - steps_skipped) if steps_skipped else []
+        by_rank = self._team.world.aggregator.collect(DIVERGENCE, own_culprits)
+        culprits = sorted({client for clients in by_rank for client in clients})
+        names = [repr(self._data.federation.names[client]) for client in culprits]
+        whose = f"client {listing(names)}" if names else "a model"
+        failed_step = done - max(steps_skipped, 1) + 1
+        return Diverged(
+            f"{self.job.name}: at step {failed_step} the gradient of {whose} is "
             f"NaN or infinite, so that model is not saved. Lower train.lr (now {self.job.lr:g}), "
             "or look for values in that data that the model cannot take."
         )
 
-    def outputs(self) -> list[Output]:
-        models, groups = dict(zip(self.models, self.stack.models, strict=True)), self.job.groups
-        unused = models if not self.job.kind.serves_clients and self.team.world.is_root else {}
-        return [Output(groups, lambda client: models[groups[client]], unused)]
+    def _find_culprits(self, step: int) -> list[int]:
+        """Repeat the failed step one client at a time, and return those with no finite gradient.
 
-    def snapshots(self) -> Iterator[tuple[int, State]]:
-        whole = {name: torch.empty_like(self.stack.parameters) for name in self.optimiser.state}
-        for name, flat in whole.items():
-            torch._foreach_copy_(self.layout.parts(flat), self.optimiser.state[name])
-            self.layout.share(flat)
-        for k, number in enumerate(self.models if self.team.world.is_root else []):
-            state = {f"model/{name}": v for name, v in state_of(self.stack.models[k]).items()}
-            more = {name: flat[k] for name, flat in whole.items()}
-            more |= self.stopping.state(k) if self.stopping else {}
-            yield number, state | {name: v.to("cpu", copy=True) for name, v in more.items()}
-
-    def restore(self, snapshots: Mapping[int, State]) -> None:
-        for name, parts in self.optimiser.state.items():
-            flat = torch.stack([snapshots[number][name] for number in self.models])
-            torch._foreach_copy_(parts, self.layout.parts(flat.to(self.data.device)))
-        for number, model in zip(self.models, self.stack.models, strict=True):
-            own = snapshots[number].items()
-            load_state(model, {k.removeprefix("model/"): v for k, v in own if "model/" in k})
-        if self.stopping:
-            self.stopping.restore([snapshots[number] for number in self.models])
-
-    def model_bytes(self) -> int:
-        state = [part for parts in self.optimiser.state.values() for part in parts]
-        held = (self.stack.parameters, self.stack.gradients, *state, *self._anchors)
-        copies = bool(self.stopping) + self.recipe.averages_weights
-        return sum(tensor.nbytes for tensor in held) + copies * self.stack.parameters.nbytes
-
-    def _rate(self, step: int) -> float:
-        if self.config.schedule == "constant":
-            return self.job.lr
-        return self.job.lr * (1 + math.cos(math.pi * step / self.job.steps)) / 2
-
-    def _loss(self, k: int, batch: Batch, part: slice | Tensor) -> Tensor:
-        data, model, rows = self.data, self.stack.models[k], batch.rows[k, part]
-        draws = None if batch.draws is None else batch.draws[k, part]
-        with tolerating(model, len(rows)), self.architectures.autocast():
-            outputs = data.outputs(model, data.train, rows, draws)
-        return data.losses(outputs, rows, self.job.label_prior) @ batch.weights[k, part]
-
-    def _pass(self, batch: Batch, step: int, overlap: bool) -> Tensor:
-        losses = torch.zeros(len(self.models), device=self.data.device)
-        for k, count in enumerate(batch.counts):
-            if count:
-                self.architectures.seed_dropout(self.models[k], step, self.team.world.rank)
-                loss = self._loss(k, batch, slice(count))
-                self.stack.backward(k, loss)
-                losses[k] = loss.detach()
-            else:
-                self.stack.gradients[k].zero_()
-            if overlap:
-                self.team.reducer.start_sum(self.stack.gradients[k])
-        return losses
-
-    def _pass_stacked(self, batch: Batch) -> Tensor:
-        data, rows = self.data, batch.rows.flatten()
-        if len(rows) == 0:
-            self.stack.gradients.zero_()
-            return batch.weights.sum(1)
-        draws = None if batch.draws is None else batch.draws.flatten(0, 1)
-        x = data.inputs(data.train, rows, draws).unflatten(0, batch.rows.shape)
-        with self.architectures.autocast():
-            outputs = self.stack.forward_all(x).flatten(0, 1)
-        each = data.losses(outputs, rows, self.job.label_prior).view_as(batch.weights)
-        losses = (each * batch.weights).sum(1)
-        self.stack.backward_all(losses.sum())
-        return losses.detach()
-
-    def _culprits(self, step: int) -> list[int]:
-        """Repeat the failed step, on the models as they then were, one client at a time."""
-        batch, found = self.batches.at(step), []
-        for k, count in enumerate(batch.counts):
-            slots = self.data.train.slots[batch.rows[k, :count]]
+        The guard has left the models as they were before that step.
+        """
+        batch = self.batches.at(step)
+        culprits = []
+        for index, count in enumerate(batch.counts):
+            slots = self._data.train.slots[batch.rows[index, :count]]
             for slot in slots.unique().tolist():
-                loss = self._loss(k, batch, (slots == slot).nonzero()[:, 0])
-                self.stack.backward(k, loss)
-                if not (loss + self.stack.gradients[k].sum()).isfinite():
-                    found.append(int(self.data.federation.mine[slot]))
-        return found
+                examples = (slots == slot).nonzero().flatten()
+                loss = model_loss(self.stack, index, batch, examples, self._settings)
+                self.stack.backward(index, loss)
+                if not (loss + self.stack.gradients[index].sum()).isfinite():
+                    culprits.append(int(self._data.federation.mine[slot]))
+        return culprits

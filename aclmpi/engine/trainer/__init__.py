@@ -1,1 +1,1 @@
-"""Forward pass, backward pass and update, for every kind of work."""
+"""The one training step, in `trainer.py`, and the parts that kinds of work hand to it."""

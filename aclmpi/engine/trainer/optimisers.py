@@ -1,7 +1,8 @@
-"""Updates over flat buffers. An optimiser is given the parts that this rank updates."""
+"""Updates over flat buffers. An optimiser is given the parts of them that this rank updates."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,93 +11,123 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
+ADAM_BETA2 = 0.999
+ADAM_EPSILON = 1e-8
+
 
 class Optimiser(Protocol):
-    state: dict[str, list[Tensor]]  # each shaped like the parts; a checkpoint stores it by name
+    state: dict[str, list[Tensor]]  # a tensor for each part; a checkpoint stores it by name
 
     def step(
         self,
         gradients: list[Tensor],
         lr: float,
         taken: int,
+        *,
         weight_decay: float = 0.0,
         skip: Tensor | None = None,
     ) -> None:
-        """The update after `taken` others, for as many models as `gradients` has rows; or for
-        none, if `skip` holds 1."""
+        """Make the update that follows `taken` others, unless `skip` holds 1.
+
+        It moves as many models, from the first, as each of `gradients` has rows.
+        """
 
 
 class Sgd:
+    """Stochastic gradient descent with momentum."""
+
     def __init__(self, parameters: list[Tensor], momentum: float) -> None:
-        self.parameters, self.momentum = parameters, momentum
-        self.state = {"momentum": [torch.zeros_like(part) for part in parameters]}
+        self._parameters = parameters
+        self._momentum = momentum
+        self.state = {"momentum": _zeros_like(parameters)}
 
     def step(
         self,
         gradients: list[Tensor],
         lr: float,
         taken: int,
+        *,
         weight_decay: float = 0.0,
         skip: Tensor | None = None,
     ) -> None:
-        count = len(gradients[0])
+        models = gradients[0].shape[0]
+        momenta: list[Tensor | None] = [*_first_rows(self.state["momentum"], models)]
         sgd(
-            [part[:count] for part in self.parameters],
+            _first_rows(self._parameters, models),
             list(gradients),
-            [part[:count] for part in self.state["momentum"]],
+            momenta,
             fused=True,
             found_inf=skip,
             lr=lr,
-            momentum=self.momentum,
+            momentum=self._momentum,
             weight_decay=weight_decay,
             dampening=0.0,
             nesterov=False,
             maximize=False,
         )
 
+    def reset(self) -> None:
+        """Forget the momentum of earlier steps."""
+        if self._momentum:
+            torch._foreach_zero_(self.state["momentum"])
+
 
 class AdamW:
-    """`momentum` is β₁."""
+    """Adam with decoupled weight decay. `momentum` is β₁."""
 
     def __init__(self, parameters: list[Tensor], momentum: float) -> None:
-        self.parameters, self.momentum = parameters, momentum
-        self.state = {
-            name: [torch.zeros_like(part) for part in parameters]
-            for name in ("momentum", "squares")
-        }
+        self._parameters = parameters
+        self._momentum = momentum
+        self.state = {"momentum": _zeros_like(parameters), "squares": _zeros_like(parameters)}
 
     def step(
         self,
         gradients: list[Tensor],
         lr: float,
         taken: int,
+        *,
         weight_decay: float = 0.0,
         skip: Tensor | None = None,
     ) -> None:
-        count = len(gradients[0])
+        models = gradients[0].shape[0]
         adamw(
-            [part[:count] for part in self.parameters],
-            list(gradients),
-            [part[:count] for part in self.state["momentum"]],
-            [part[:count] for part in self.state["squares"]],
-            [],
-            [part.new_full((), taken) for part in gradients],
+            params=_first_rows(self._parameters, models),
+            grads=list(gradients),
+            exp_avgs=_first_rows(self.state["momentum"], models),
+            exp_avg_sqs=_first_rows(self.state["squares"], models),
+            max_exp_avg_sqs=[],
+            state_steps=[part.new_full((), taken) for part in gradients],
             fused=True,
             found_inf=skip,
             amsgrad=False,
-            beta1=self.momentum,
-            beta2=0.999,
+            beta1=self._momentum,
+            beta2=ADAM_BETA2,
             lr=lr,
             weight_decay=weight_decay,
-            eps=1e-8,
+            eps=ADAM_EPSILON,
             maximize=False,
         )
 
 
-class Kind(NamedTuple):
-    make: Callable[[list[Tensor], float], Optimiser]
+def _zeros_like(parts: list[Tensor]) -> list[Tensor]:
+    return [torch.zeros_like(part) for part in parts]
+
+
+def _first_rows(parts: list[Tensor], rows: int) -> list[Tensor]:
+    return [part if part.shape[0] == rows else part[:rows] for part in parts]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimiserType:
+    """What is known of an optimiser before it is made."""
+
+    make: Callable[[list[Tensor], float], Optimiser]  # from the parameters and the momentum
     buffers: int  # in its state
     decoupled: bool  # whether weight decay shrinks the weights, and stays out of the gradient
 
 
-OPTIMISERS = {"sgd": Kind(Sgd, 1, False), "adamw": Kind(AdamW, 2, True)}
+# By the value of `train.optimizer`.
+OPTIMISERS = {
+    "sgd": OptimiserType(make=Sgd, buffers=1, decoupled=False),
+    "adamw": OptimiserType(make=AdamW, buffers=2, decoupled=True),
+}
