@@ -1,15 +1,18 @@
-"""Untuned private runs: their accuracy, their groups, and the cost of a step.
+"""Untuned private runs: their accuracy, their groups, what trust saves, and the cost of a step.
 
-    python benchmarks/privacy.py accuracy FOLDER [--runs 10] [--plot FILE]
+    python benchmarks/privacy.py accuracy FOLDER [--runs 10] [--plot FILE] [--images]
+    python benchmarks/privacy.py trust FOLDER [--runs 10]
     python benchmarks/privacy.py groups [--runs 10]
     python benchmarks/privacy.py step
 
-FOLDER has school.csv.gz and heart-flamby.csv. The published figures take the inputs' scales as
-public, and so does `from-data`; with a declared schema, they are paid for from the budget too.
+FOLDER has school.csv.gz, heart-flamby.csv and vehicle.csv.gz. The published figures take the
+inputs' scales as public, and so does `from-data`; with a declared schema, they are paid for from
+the budget too. A private run's own scores are noisy, so tables are scored from `predict`.
 """
 
 import argparse
 import statistics
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,8 +21,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from harness import race, run, table
+from harness import race, run, run_in, table
 
+import aclmpi
 from aclmpi.config import ModelConfig
 from aclmpi.models import build_model
 
@@ -28,63 +32,132 @@ EPSILONS = (0.3, 1, 3, 6)
 HEART = {"age": [18, 90], "trestbps": [80, 220], "chol": [0, 600], "thalach": [50, 220]}
 HEART |= {"oldpeak": [-3, 7]} | {name: [0, 1] for name in ("sex", "fbs", "exang", "disease")}
 
+SCHOOL = {f"x{i}": [0, 100 if i in (4, 5) else 1] for i in range(1, 28)} | {"score": [1, 70]}
+SCHOOL_RANGE = 69
+
 Trial = Callable[[float | None, int], float]
 
 
-def auto(config: dict[str, Any], privacy: dict[str, Any], epsilon: float | None, seed: int) -> dict:
-    keys = {"seed": seed, "methods": ["auto"]}
-    keys |= {"privacy": privacy | {"epsilon": epsilon}} if epsilon else {}
+def auto(config: dict[str, Any], privacy: dict[str, Any], epsilon: float, seed: int) -> dict:
+    keys = {"seed": seed, "methods": ["auto"], "privacy": privacy | {"epsilon": epsilon}}
     return run(config | keys)["methods"]["auto"]
 
 
+def predict_test_rows(
+    rows: pd.DataFrame, data: dict[str, str], privacy: dict[str, Any] | None, seed: int
+) -> pd.DataFrame:
+    """Train `auto` on a table whose column `split` names its test rows, and predict those."""
+    config = {"seed": seed, "methods": ["auto"], "privacy": privacy}
+    with tempfile.TemporaryDirectory() as scratch:
+        rows.to_csv(Path(scratch, "rows.csv"), index=False)
+        source = {"path": Path(scratch, "rows.csv"), "test_column": "split"}
+        run_in(Path(scratch, "run"), config | {"data": data | source})
+        tested = rows[rows["split"] == "test"]
+        return tested.assign(predicted=aclmpi.predict(Path(scratch, "run"), tested).labels)
+
+
+def school_error(folder: Path, privacy: dict[str, Any], epsilon: float | None, seed: int) -> float:
+    """Return the mean squared error on a random fifth of the rows, with scores from 0 to 1."""
+    rows = pd.read_csv(folder / "school.csv.gz")
+    is_test = np.random.default_rng(seed).random(len(rows)) < 0.2
+    rows["split"] = np.where(is_test, "test", "train")
+    keys = privacy | {"delta": 1e-3, "epsilon": epsilon} if epsilon else None
+    tested = predict_test_rows(rows, {"label": "score", "client": "school"}, keys, seed)
+    return float((((tested["predicted"] - tested["score"]) / SCHOOL_RANGE) ** 2).mean())
+
+
+def heart_accuracy(
+    folder: Path, privacy: dict[str, Any], epsilon: float | None, seed: int
+) -> float:
+    """Return the mean of the hospitals' accuracies on FLamby's split."""
+    rows = pd.read_csv(folder / "heart-flamby.csv")
+    keys = privacy | {"delta": 1e-4, "epsilon": epsilon} if epsilon else None
+    tested = predict_test_rows(rows, {"label": "disease", "client": "hospital"}, keys, seed)
+    correct = tested["predicted"] == tested["disease"]
+    return float(correct.groupby(tested["hospital"]).mean().mean())
+
+
+def cifar_accuracy(epsilon: float | None, seed: int) -> float:
+    """Return the run's own score, whose noise is small beside its 6,000 test images."""
+    keys = [f"privacy.epsilon={epsilon}"] if epsilon else []
+    return run("cifar10-backbone", "methods=auto", *keys)["methods"]["auto"]["accuracy"]
+
+
 def trials(folder: Path) -> dict[str, dict[str, Trial]]:
-    school = {"path": str(folder / "school.csv.gz"), "label": "score", "client": "school"}
-    heart = {"path": str(folder / "heart-flamby.csv"), "label": "disease", "client": "hospital"}
-    kinds = pd.read_csv(heart["path"])[["cp", "restecg"]]
-    marks = {f"x{i}": [0, 100 if i in (4, 5) else 1] for i in range(1, 28)} | {"score": [1, 70]}
-    known = HEART | {name: sorted(set(values)) for name, values in kinds.items()}
+    kinds = pd.read_csv(folder / "heart-flamby.csv")[["cp", "restecg"]]
+    heart = HEART | {name: sorted(set(values)) for name, values in kinds.items()}
 
-    def error(schema: object, *trial: Any) -> float:
-        config = {"data": school | {"test_share": 0.2}}
-        found = auto(config, {"delta": 1e-3, "schema": schema}, *trial)
-        return (found["metrics"]["rmse"]["pooled"] / 69) ** 2
-
-    def accuracy(schema: object, *trial: Any) -> float:
-        config = {"data": heart | {"test_column": "split"}}
-        return auto(config, {"delta": 1e-4, "schema": schema}, *trial)["accuracy"]
-
-    def images(epsilon: float | None, _: int) -> float:
-        keys = [f"privacy.epsilon={epsilon}"] if epsilon else []
-        return run("cifar10-backbone", "methods=auto", *keys)["methods"]["auto"]["accuracy"]
+    def variants(trial: Callable[..., float], schema: dict[str, Any]) -> dict[str, Trial]:
+        return {
+            "from-data": partial(trial, folder, {"schema": "from-data"}),
+            "declared": partial(trial, folder, {"schema": schema}),
+            "declared, trust: host": partial(trial, folder, {"schema": schema, "trust": "host"}),
+        }
 
     return {
-        "school, mean squared error": {
-            "from-data": partial(error, "from-data"),
-            "declared": partial(error, marks),
-        },
-        "heart-flamby, accuracy": {
-            "from-data": partial(accuracy, "from-data"),
-            "declared": partial(accuracy, known),
-        },
-        "CIFAR-10 on a backbone, accuracy": {"declared": images},
+        "school, mean squared error": variants(school_error, SCHOOL),
+        "heart-flamby, accuracy": variants(heart_accuracy, heart),
     }
 
 
-def accuracy(folder: Path, runs: int, plot: Path | None) -> None:
+def simulated_rows(count: int, seed: int) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """Return rows of ten normal inputs with a logistic outcome `y`, and their schema."""
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal((count, 10))
+    log_odds = x @ np.linspace(-1.2, 1.2, 10)
+    rows = pd.DataFrame(x.round(3)).add_prefix("x")
+    schema = {name: [-4, 4] for name in rows} | {"y": [0, 1]}
+    return rows.assign(y=(rng.logistic(size=count) < log_odds).astype(int)), schema
+
+
+def vehicle_rows(folder: Path, count: int, seed: int) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """Return some of the sensors' rows, whose 100 inputs their authors scaled to ±1."""
+    rows = pd.read_csv(folder / "vehicle.csv.gz").drop(columns=["run", "sensor"])
+    rows = rows.rename(columns={"aav": "y"}).sample(count, random_state=seed, ignore_index=True)
+    return rows, {name: [-1, 1] for name in rows} | {"y": [0, 1]}
+
+
+def trust(folder: Path, runs: int) -> None:
+    """Compare 16 clients of 100 training rows with the same rows as one client, at ε = 0.3."""
+    sources = {"simulated": simulated_rows, "vehicle": partial(vehicle_rows, folder)}
+    training_rows, test_rows = 1600, 3000
+
+    def accuracy_of(source: str, clients: int, whom: str, seed: int) -> float:
+        rows, schema = sources[source](training_rows + test_rows, seed)
+        rows["split"] = np.where(rows.index < training_rows, "train", "test")
+        rows["site"] = rows.index % clients
+        privacy = {"epsilon": 0.3, "trust": whom, "schema": schema}
+        tested = predict_test_rows(rows, {"label": "y", "client": "site"}, privacy, seed)
+        return float((tested["predicted"] == tested["y"]).mean())
+
+    def cell(*arm: Any) -> str:
+        found = [accuracy_of(*arm, seed) for seed in range(runs)]
+        return f"{np.mean(found):.3f} ± {np.std(found, ddof=1):.3f}"
+
+    arms = {"One client": (1, "ranks"), "16, ranks": (16, "ranks"), "16, host": (16, "host")}
+    rows = ([source, *(cell(source, *arm) for arm in arms.values())] for source in sources)
+    table(["Data", *arms], rows)
+
+
+def accuracy(folder: Path, runs: int, plot: Path | None, with_images: bool) -> None:
     from matplotlib.figure import Figure
 
-    figure, rows = Figure((10, 3), layout="constrained"), []
-    for axes, (title, schemas) in zip(figure.subplots(1, 3), trials(folder).items(), strict=True):
+    settings = trials(folder)
+    if with_images:
+        settings["CIFAR-10 on a backbone, accuracy"] = {"declared": cifar_accuracy}
+    figure = Figure((3.4 * len(settings), 3), layout="constrained")
+    rows = []
+    panels = figure.subplots(1, len(settings))
+    for axes, (title, schemas) in zip(panels, settings.items(), strict=True):
+        # The images have one split, so their runs differ little.
+        count = min(runs, 3) if "CIFAR" in title else runs
         plain = statistics.mean(schemas["declared"](None, seed) for seed in range(min(runs, 3)))
         axes.axhline(plain, color="grey", linestyle=":", label="no privacy")
+        digits = 4 if plain < 0.1 else 3
         for schema, trial in schemas.items():
-            count = (
-                min(runs, 3) if "CIFAR" in title else runs
-            )  # of one split, so they differ little
             found = np.array([[trial(e, seed) for seed in range(count)] for e in EPSILONS])
             means, spreads = found.mean(1), found.std(1, ddof=1)
             axes.errorbar(EPSILONS, means, spreads, marker="o", capsize=3, label=schema)
-            digits = 4 if plain < 0.1 else 3
             cells = (
                 f"{m:.{digits}f} ± {s:.{digits}f}" for m, s in zip(means, spreads, strict=True)
             )
@@ -149,13 +222,16 @@ def step_row(name: str, batch: int, steps: int) -> list[object]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("what", choices=["accuracy", "groups", "step"])
+    parser.add_argument("what", choices=["accuracy", "trust", "groups", "step"])
     parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--plot", type=Path)
+    parser.add_argument("--images", action="store_true", help="add CIFAR-10 on a backbone")
     args = parser.parse_args()
     if args.what == "accuracy":
-        accuracy(args.folder, args.runs, args.plot)
+        accuracy(args.folder, args.runs, args.plot, args.images)
+    elif args.what == "trust":
+        trust(args.folder, args.runs)
     elif args.what == "groups":
         groups(args.runs)
     else:

@@ -71,29 +71,38 @@ def with_defaults(
     return config.model_copy(update=sections)
 
 
-def with_private_defaults(config: Config, steps: int, clients: int, task: TaskDefaults) -> Config:
-    """Return a private config with its open keys filled in.
+def with_private_defaults(config: Config, task: TaskDefaults) -> Config:
+    """Return a private config with those open keys filled in that need no look at the data.
 
     Noise grows with the number of weights, so the model is linear unless one is named.
     """
+    assert config.privacy
     model = config.model
     if model.name == "auto":
         model = _fill_open_keys(model.model_copy(update={"name": "mlp"}), {"hidden": []})
     plan = {"pooling": "groups", "divergence": task.private_divergence}
     train = {
-        "steps": steps,
         "lr": 1e-4 if model.pretrained else 0.01,
         "checkpoint_seconds": 0.0,
         "placement": "fixed",
     }
-    fed = {"rounds": 40, "share": min(1.0, PRIVATE_COHORT / clients), "epochs": 1}
+    # The number of clients is a secret, unless the config itself states it.
+    states_clients = "clients" in config.data.about_source.keys
+    share = min(1.0, PRIVATE_COHORT / config.data.clients) if states_clients else 1.0
+    fed = {"rounds": 40, "share": share, "epochs": 1}
     sections = {
         "model": model,
         "plan": _fill_open_keys(config.plan, plan),
         "train": _fill_open_keys(config.train, train),
         "fed": _fill_open_keys(config.fed, fed),
+        "privacy": config.privacy.model_copy(update={"trust": config.trust}),
     }
     return config.model_copy(update=sections)
+
+
+def with_private_steps(config: Config, steps: int) -> Config:
+    """Return the config with this number of steps, unless it has its own."""
+    return config.model_copy(update={"train": _fill_open_keys(config.train, {"steps": steps})})
 
 
 def _fill_open_keys(section: SectionT, values: dict[str, Any]) -> SectionT:

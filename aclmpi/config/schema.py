@@ -187,8 +187,19 @@ class Config(Section):
         return bool(self.privacy or self.disclosure)
 
     @property
+    def trust(self) -> str | None:
+        """Whom a private run's clients trust.
+
+        By default that is all ranks where each can read every client anyway, or sees its updates.
+        """
+        if not self.privacy:
+            return None
+        one_file_has_all = bool(self.data.client) or not self.data.about_source.needs_path
+        return self.privacy.trust or ("ranks" if one_file_has_all or self.anonymous else "host")
+
+    @property
     def anonymous(self) -> bool:
-        """Whether a run keeps no score of a single client or example."""
+        """Whether a run keeps no client's name, and shows all clients as one."""
         return bool(self.privacy and self.privacy.unit == "client")
 
     def as_dict(self) -> dict[str, Any]:

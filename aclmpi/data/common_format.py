@@ -74,6 +74,11 @@ def check_inputs(config: DataConfig, shape: tuple[int, ...], test_sizes: np.ndar
             "No client has enough examples to keep some for testing, so nothing could be scored. "
             "Add examples, or merge small clients."
         )
+    check_crop(config, shape)
+
+
+def check_crop(config: DataConfig, shape: tuple[int, ...]) -> None:
+    """Refuse a `data.crop` that does not fit inputs of this shape."""
     if config.crop and (len(shape) == 1 or config.crop > min(shape[:2])):
         raise InputError(
             f"data.crop is {config.crop}, but the inputs have the shape {shape}. "

@@ -8,7 +8,7 @@ Each such value leaves under a `Label`, which the sending module declares once:
 `World`'s own verbs are for the program's housekeeping: timings, schedules and votes.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, TypeVar
@@ -123,17 +123,3 @@ class Aggregator:
     def on_root(self, label: Label, work: Callable[[], T]) -> T:
         """Call `work`, which reads clients' rows, on rank 0 alone. All ranks get its result."""
         return self._world.on_root(lambda: self.release(label, work()))
-
-
-class RestrictedAggregator(Aggregator):
-    """Lets out only the values whose content is among the `permitted`."""
-
-    def __init__(self, world: "World", permitted: Collection[Content]) -> None:
-        super().__init__(world)
-        self._permitted = frozenset(permitted)
-
-    def for_world(self, world: "World") -> Aggregator:
-        return RestrictedAggregator(world, self._permitted)
-
-    def permits(self, label: Label) -> bool:
-        return label.content in self._permitted or label.despite_privacy

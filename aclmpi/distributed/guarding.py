@@ -60,10 +60,11 @@ class GuardingAggregator(Aggregator):
     ) -> np.ndarray | None:
         return super().by_client_on_root(label, self._without_small_counts(label, rows), owners)
 
-    def disclosures(self) -> list[dict[str, Any]]:
-        """Return, on rank 0, every kind of value that left any rank. Every rank must call it.
+    def take_log(self) -> list[dict[str, Any]]:
+        """Return, on rank 0, every kind of value that has left any rank, and clear the log.
 
-        `times` and `numbers` are those of the rank that sent it most often, and the most at once.
+        `times` is that of the rank that sent it most often, and `numbers` the most in one message.
+        Every rank must call it.
         """
         merged: dict[Label, Tally] = {}
         for log in self._world.gather(self.log):
@@ -71,6 +72,7 @@ class GuardingAggregator(Aggregator):
                 most = merged.setdefault(label, Tally())
                 most.times = max(most.times, tally.times)
                 most.numbers = max(most.numbers, tally.numbers)
+        self.log.clear()
         return [
             {"value": label.name, "content": label.content.value, **dataclasses.asdict(tally)}
             for label, tally in merged.items()
@@ -88,7 +90,13 @@ def aggregator_for(config: Config, world: World) -> Aggregator:
         permitted = set(Content) - {Content.PER_ROW}
         return GuardingAggregator(world, permitted, min_count=config.disclosure.min_count)
     if config.privacy:
-        return GuardingAggregator(world, set(Content))  # TRANSITION
+        # A private run's models are made from noisy values alone.
+        permitted = {Content.PUBLIC, Content.NOISY, Content.MODEL}
+        if config.trust == "ranks":
+            permitted.add(Content.PARTLY_NOISY)
+        if config.privacy.known == "from-data":
+            permitted.add(Content.SCHEMA)
+        return GuardingAggregator(world, permitted)
     return Aggregator(world)
 
 

@@ -21,9 +21,7 @@ CONSTANT_IN_FLOAT64 = 1e-12
 KEPT_DIGITS = 6
 
 VALUE_COUNT = Label("the number of values behind a column's scale", Content.SIZES)
-COLUMN_SUMS = Label(
-    "sums and sums of squares of each column", Content.STATISTIC, despite_privacy=True
-)
+COLUMN_SUMS = Label("sums and sums of squares of each column", Content.STATISTIC)
 ROUNDED_MOMENTS = Label("each column's rounded mean and deviation at each client", Content.SCHEMA)
 
 

@@ -4,11 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from aclmpi.distributed.aggregator import Content, Leak, RestrictedAggregator
+from aclmpi.distributed.aggregator import Leak
 from aclmpi.distributed.world import World
 from aclmpi.errors import LocalError, RunError
-
-PUBLIC_BY_ASSUMPTION = (Content.PUBLIC, Content.SIZES, Content.SCHEMA)  # TRANSITION
 
 
 class SealedWorld(World):
@@ -16,14 +14,12 @@ class SealedWorld(World):
 
     sealed = True  # TRANSITION
 
-    def __init__(self, world: World, private: bool = True) -> None:
+    def __init__(self, world: World) -> None:
         self._open_world = world
         self.rank = world.rank
         self.size = world.size
         self.is_root = world.is_root
         self.aggregator = world.aggregator
-        if private:  # TRANSITION
-            self.aggregator = RestrictedAggregator(world, PUBLIC_BY_ASSUMPTION)
 
     @property
     def public(self) -> World:  # TRANSITION

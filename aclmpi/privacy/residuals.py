@@ -9,47 +9,60 @@ from torch import Tensor
 from aclmpi.privacy.vault import Vault
 from aclmpi.tasks.task import Task
 
-# From examples and their clients to the model's outputs, and the coded targets.
+# From examples' inputs, targets and clients to the model's outputs, and the coded targets.
 Outputs = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
-# In deviations of the target: the mean error of a model that knows nothing, and two bounds.
-USUAL_ERROR, LARGEST_ERROR = 0.8, 2.5
+# In deviations of the target: the mean error of a model that knows nothing, the doubt about a
+# real model's, and the size to which an error is clipped.
+USUAL_ERROR = 0.8
+ERROR_DOUBT = 0.2
+LARGEST_ERROR = 2.5
+# The variance of the clients' intercepts by which they are weighted, before it is estimated.
+GUESSED_VARIETY = 0.05
 
 
 def intercepts(vault: Vault, name: str, outputs: Outputs, task: Task) -> Tensor:
-    """Collective: each client's Newton step, shrunk by how much clients differ beside the noise."""
+    """Return each client's intercept. Every rank must call it.
 
-    def pulls(*examples: Tensor) -> Tensor:
-        found, targets = outputs(*examples)
-        return torch.func.grad(lambda each: task.losses(each, targets).sum())(found)[:, :1]
+    It is one Newton step, shrunk by how little the clients differ beside the noise.
+    """
+    tuning = task.private_tuning
 
-    if (
-        sums := vault.noisy_sum_by_client(name, pulls, 1, task.private_tuning.largest_slope)
-    ) is None:
+    def slopes(x: Tensor, y: Tensor, clients: Tensor) -> Tensor:
+        predicted, targets = outputs(x, y, clients)
+        gradient = torch.func.grad(lambda each: task.losses(each, targets).sum())(predicted)
+        return gradient[:, :1]
+
+    sums = vault.noisy_sum_by_client(name, slopes, 1, tuning.largest_slope)
+    if sums is None:
         return torch.zeros(len(vault.units))
-    curvature = task.private_tuning.clipped_curvature * vault.units
-    steps = -sums[:, 0] / curvature
-    errors = (
-        task.private_tuning.largest_slope * vault.ledger[name].noise / curvature
-    ) ** 2 + 1 / curvature
-    variety = max(np.average(steps**2 - errors, weights=(errors + 0.05) ** -2), 1e-4)
+    curvatures = tuning.clipped_curvature * vault.units
+    steps = -sums[:, 0] / curvatures
+    noise = tuning.largest_slope * vault.ledger[name].noise / curvatures
+    errors = noise**2 + 1 / curvatures
+    variety = max(np.average(steps**2 - errors, weights=(errors + GUESSED_VARIETY) ** -2), 1e-4)
     return torch.from_numpy(steps * variety / (variety + errors))
 
 
 def mean_error(vault: Vault, name: str, outputs: Outputs, task: Task) -> float:
-    """Collective: of a number. Doubt makes it larger, so that intervals err on the wide side."""
+    """Return the mean size of a model's errors. Every rank must call it.
 
-    def sizes(*examples: Tensor) -> Tensor:
-        errors = task.error_sizes(*outputs(*examples))
-        return errors.clamp(max=LARGEST_ERROR)[:, None] - LARGEST_ERROR / 2
+    Doubt makes it larger, so that intervals err on the wide side.
+    """
+    middle = LARGEST_ERROR / 2
 
-    if (found := vault.noisy_mean(name, sizes, 1, LARGEST_ERROR / 2)) is None:
+    def centred_sizes(x: Tensor, y: Tensor, clients: Tensor) -> Tensor:
+        sizes = task.error_sizes(*outputs(x, y, clients))
+        return sizes.clamp(max=LARGEST_ERROR)[:, None] - middle
+
+    released = vault.noisy_mean(name, centred_sizes, 1, middle)
+    if released is None:
         return USUAL_ERROR
-    mean, noise = float(found[0][0]) + LARGEST_ERROR / 2, found[1]
-    trust = 0.2**2 / (0.2**2 + noise**2)
-    return max(USUAL_ERROR + trust * (mean - USUAL_ERROR), 0.01) + noise * trust**0.5 / 2
+    mean = float(released.values[0]) + middle
+    trust = ERROR_DOUBT**2 / (ERROR_DOUBT**2 + released.noise**2)
+    shrunk = max(USUAL_ERROR + trust * (mean - USUAL_ERROR), 0.01)
+    return shrunk + released.noise * trust**0.5 / 2
 
 
-def like(mean: float, task: Task) -> np.ndarray:
-    """The histogram of a thousand normal errors of this mean size."""
+def like(mean: float, task: Task) -> np.ndarray:  # TRANSITION
     return task.normal_histogram(mean)

@@ -1,11 +1,12 @@
-"""The scales of the inputs and the target, and the label counts, from noisy sums.
+"""The scales of the inputs and the target, from noisy means.
 
-Each estimate is drawn towards what the schema alone would suggest, as far as it is noisy.
+Each estimate is drawn towards what the schema alone would suggest, as far as it is noisy. Values
+are measured from the middle of their declared range, in halves of that range.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,99 +15,115 @@ from torch import Tensor
 
 from aclmpi.data.features.encoding import Encoding
 from aclmpi.data.schema import Range
+from aclmpi.privacy import budget
 from aclmpi.privacy.vault import Vault
 from aclmpi.tasks.task import NoisyMean, Task
 
-MEANS, SPREADS = "means", "spreads"
-COUNTS, SUBJECTS = "label counts", "subjects"
-# Before any data, in halves of a range: the doubt about a mean, and a mean absolute deviation.
-DOUBT, USUAL_SPREAD = 0.4, 0.3
+# Before any data: the doubt about a mean, and the usual mean absolute deviation.
+MEAN_DOUBT = 0.4
+USUAL_SPREAD = 0.3
+# The target counts so much more than an input, and so gets that much less noise.
 TARGET_WEIGHT = 2.0
+# With more columns than this, hardly an example is at the end of every range, so the clipping
+# bound may be these shares of the largest possible length.
+FEW_COLUMNS = 8
+MEANS_CLIPPING = 0.8
+SPREADS_CLIPPING = 0.5
+# A text counts for at most so many words in an example's usual length.
+USUAL_WORDS = 16
 
 
-class Columns(NamedTuple):
-    """What is known of each input, or channel, but for a text's tokens."""
+class Column(NamedTuple):
+    """What is known of one input, or of one channel of an image, before any data is seen."""
+
+    centre: float = 0.0
+    half: float = 1.0  # of its range
+    measured: bool = True  # whether it is a number, and not a category or a flag
+    reach: float = 1.0  # its largest part in an example's squared length
+    weight: float = 1.0  # in the noisy means
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The fields of `Column`, each as an array over some columns."""
 
     centre: np.ndarray
-    half: np.ndarray  # of its range
-    measured: np.ndarray  # whether it is a number, and not a category or a flag
-    reach: np.ndarray  # its part of an example's squared length, in halves of a range
+    half: np.ndarray
+    measured: np.ndarray
+    reach: np.ndarray
+    weight: np.ndarray
+
+    @classmethod
+    def of(cls, columns: list[Column]) -> "Columns":
+        """Return the arrays of these columns."""
+        table = np.array(columns, float).reshape(-1, len(Column._fields))
+        centre, half, measured, reach, weight = table.T
+        return cls(centre, half, measured > 0, reach, weight)
 
 
-def columns_of(encoding: Encoding) -> Columns:
-    rows: list[tuple[float, float, bool, float]] = []
+def input_columns(encoding: Encoding) -> list[Column]:
+    """Return what is known of each input but a text's tokens."""
+    columns = []
     for feature in encoding.reader.get("features", []):
-        if (categories := feature["categories"]) is None:
-            rows += [(0, 1, True, 1), *[(0, 1, False, 0)] * feature["flagged"]]
-        else:
-            rows += [(0, 1, False, 1 / max(len(categories), 1))] * len(categories)
-    if width := encoding.reader.get("backbone", {}).get("width"):
-        rows += [(0, 3 / math.sqrt(width), True, 1 / 9)] * width  # its features have length 1
-    elif not (rows or encoding.text):
+        categories = feature["categories"]
+        if categories is not None:
+            columns += [Column(measured=False, reach=1 / len(categories)) for _ in categories]
+            continue
+        columns.append(Column())
+        if feature["flagged"]:
+            columns.append(Column(measured=False, reach=0))
+
+    backbone_width = encoding.reader.get("backbone", {}).get("width")
+    if backbone_width:
+        # Its features have length 1, so three deviations of one are about 3 / √width.
+        columns += [Column(half=3 / math.sqrt(backbone_width), reach=1 / 9)] * backbone_width
+    elif not columns and not encoding.text:
         low, high = encoding.bounds or (-1, 1)
-        rows = [((low + high) / 2, (high - low) / 2, True, 1)] * encoding.shape[-1]
-    centre, half, measured, reach = np.array(rows, float).reshape(-1, 4).T
-    return Columns(centre, half, measured > 0, reach)
+        columns = [Column(centre=(low + high) / 2, half=(high - low) / 2)] * encoding.shape[-1]
+    return columns
 
 
 def usual_length(encoding: Encoding) -> float:
-    """Of a standardised example, with the 1 that an intercept stands for."""
+    """Return about the length of a standardised example, with a 1 for the intercept."""
     if len(encoding.shape) > 1:
         return math.sqrt(math.prod(encoding.input_shape) + 1)
-    columns = columns_of(encoding)
-    words = min(encoding.text.length, 16) if encoding.text else 0
+    columns = Columns.of(input_columns(encoding))
+    words = min(encoding.text.length, USUAL_WORDS) if encoding.text else 0
     return math.sqrt(np.where(columns.measured, 1, columns.reach / 2).sum() + words + 1)
 
 
-def with_noisy_scales(encoding: Encoding, ends: Range | None, vault: Vault) -> Encoding:
-    """Collective. `ends` is the range of a number to predict, which is scaled along."""
-    centre, half, measured, reach = columns_of(encoding)
-    count, weights = len(centre), np.ones(len(centre))
-    if ends:
-        added = (sum(ends) / 2, (ends[1] - ends[0]) / 2, True, TARGET_WEIGHT**2, TARGET_WEIGHT)
-        centre, half, measured, reach, weights = map(
-            np.append, (centre, half, measured, reach, weights), added
+def with_noisy_scales(encoding: Encoding, target_ends: Range | None, vault: Vault) -> Encoding:
+    """Return the encoding with estimated means and deviations. Every rank must call it.
+
+    `target_ends` is the range of a target that is scaled along with the inputs.
+    """
+    described = input_columns(encoding)
+    inputs = len(described)
+    if target_ends:
+        low, high = target_ends
+        described.append(
+            Column((low + high) / 2, (high - low) / 2, reach=TARGET_WEIGHT**2, weight=TARGET_WEIGHT)
         )
+    if not described:
+        return encoding  # a text alone has nothing to scale
+    columns = Columns.of(described)
 
-    def average(name: str, about: np.ndarray, signed: bool, bound: float) -> tuple[np.ndarray, ...]:
-        constants = torch.tensor(np.array([centre, half, about, weights * (measured | signed)]))
+    mean, noise = _noisy_average(vault, columns, inputs, around=None)
+    mean = (mean * MEAN_DOUBT**2 / (MEAN_DOUBT**2 + noise**2)).clip(-1, 1)
+    spread, noise = _noisy_average(vault, columns, inputs, around=mean)
+    spread = _shrink_spreads(spread, noise, columns.measured[:inputs])
 
-        def statistic(x: Tensor, y: Tensor, _: Tensor) -> Tensor:
-            middle, unit, origin, weight = constants.to(x.device, torch.float32)
-            values = x[..., :count].float().reshape(len(x), math.prod(x.shape[1:-1]), count)
-            if ends:
-                values = torch.cat(
-                    [values, y.float()[:, None, None].expand(-1, values.shape[1], 1)], 2
-                )
-            values = ((values - middle) / unit).clamp(-1, 1) - origin
-            return (values if signed else values.abs()).mean(1) * weight
-
-        found = vault.noisy_mean(name, statistic, len(centre), bound)
-        assert found
-        return found[0] / weights, found[1] / weights
-
-    length = math.sqrt(reach.sum())
-    mean, noise = average(MEANS, 0 * centre, True, length * (0.8 if len(centre) > 8 else 1))
-    mean = (mean * DOUBT**2 / (DOUBT**2 + noise**2)).clip(-1, 1)
-    spread, noise = average(SPREADS, mean, False, length * (0.5 if len(centre) > 8 else 1))
-    common, doubt = USUAL_SPREAD, USUAL_SPREAD / 2
-    if (inputs := measured[:count]).any():
-        trust = doubt**2 / (doubt**2 + np.mean(noise**2) / inputs.sum())
-        common = max(common + trust * (spread[:count][inputs].mean() - common), 1e-3)
-    prior = np.where(np.arange(len(centre)) < count, common, USUAL_SPREAD)
-    spread = prior + (spread - prior) * prior**2 / (prior**2 + 4 * noise**2)
-    spread = np.maximum(spread, np.minimum(prior, 2 * noise + prior / 10)) * math.sqrt(math.pi / 2)
-    means, stds = centre + half * mean, np.where(measured, half * spread, 1)
-    target = (
-        encoding.task.with_scale(means[-1].item(), stds[-1].item()).stored()
-        if ends
-        else encoding.target
-    )
+    means = columns.centre + columns.half * mean
+    normal_stds = columns.half * spread * math.sqrt(math.pi / 2)
+    stds = np.where(columns.measured, normal_stds, 1)
+    task = encoding.task
+    if target_ends:
+        task = task.with_scale(means[-1].item(), stds[-1].item())
     return replace(
         encoding,
-        mean=[*means[:count].tolist(), *encoding.mean[count:]],
-        std=[*stds[:count].tolist(), *encoding.std[count:]],
-        target=target,
+        mean=[*means[:inputs].tolist(), *encoding.mean[inputs:]],
+        std=[*stds[:inputs].tolist(), *encoding.std[inputs:]],
+        target=task.stored(),
     )
 
 
@@ -118,46 +135,64 @@ def with_noisy_coding(task: Task, vault: Vault) -> Task:
     ) -> NoisyMean:
         released = vault.noisy_mean(name, lambda x, y, clients: statistic(y), width, bound)
         assert released
-        return NoisyMean(*released, units=vault.units.sum())
+        return NoisyMean(released.values, released.noise, units=vault.units.sum())
 
     return task.with_noisy_coding(release_mean)
 
 
-def noisy_subjects(sizes: np.ndarray, vault: Vault) -> np.ndarray:
-    """Collective: how many each client has."""
-    counts = vault.noisy_sum_by_client(
-        SUBJECTS, lambda x, *_: torch.ones(len(x), 1, device=x.device), 1, 1.0
+def _noisy_average(
+    vault: Vault, columns: Columns, inputs: int, *, around: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Release each column's mean; or with `around`, its mean absolute deviation from that.
+
+    The first `inputs` columns are the inputs', and any further one is the target's. Return the
+    values, and the deviation of each one's noise.
+    """
+    width = len(columns.centre)
+    if around is None:
+        name, clipping, origins, weights = budget.MEANS, MEANS_CLIPPING, np.zeros(width), 1
+    else:
+        name, clipping, origins, weights = (
+            budget.SPREADS,
+            SPREADS_CLIPPING,
+            around,
+            columns.measured,
+        )
+    constants = torch.tensor(
+        np.array([columns.centre, columns.half, origins, columns.weight * weights])
     )
-    assert counts is not None
-    pooled = sizes * np.clip(counts.sum() / sizes.sum(), 1 / sizes.max(), 1)
-    trust = pooled**2 / (pooled**2 + 4 * vault.ledger[SUBJECTS].noise ** 2)
-    return (pooled + trust * (counts[:, 0] - pooled)).clip(1, sizes)
+
+    def statistic(x: Tensor, y: Tensor, clients: Tensor) -> Tensor:
+        centre, half, origin, weight = constants.to(x.device, torch.float32)
+        pixels = math.prod(x.shape[1:-1])  # 1 for a vector
+        values = x[..., :inputs].float().reshape(len(x), pixels, inputs)
+        if width > inputs:
+            values = torch.cat([values, y.float()[:, None, None].expand(-1, pixels, 1)], 2)
+        values = ((values - centre) / half).clamp(-1, 1) - origin
+        if around is not None:
+            values = values.abs()
+        return values.mean(1) * weight
+
+    bound = math.sqrt(columns.reach.sum())
+    if width > FEW_COLUMNS:
+        bound *= clipping
+    released = vault.noisy_mean(name, statistic, width, bound)
+    assert released
+    return released.values / columns.weight, released.noise / columns.weight
 
 
-def noisy_counts(encoding: Encoding, sizes: np.ndarray, vault: Vault) -> np.ndarray:
-    """Collective: whole numbers that sum to `sizes`."""
-    task = encoding.task
+def _shrink_spreads(spread: np.ndarray, noise: np.ndarray, measured: np.ndarray) -> np.ndarray:
+    """Draw the inputs' spreads towards their common one, and the target's towards the usual.
 
-    def statistic(_: Tensor, y: Tensor, __: Tensor) -> Tensor:
-        return torch.eye(task.stratum_count)[task.strata(task.encode(y.cpu().numpy()))].to(y.device)
-
-    counts, noise = (
-        vault.noisy_sum_by_client(COUNTS, statistic, task.stratum_count, 1.0),
-        vault.ledger[COUNTS].noise,
-    )
-    assert counts is not None
-    units = vault.units[:, None]
-    shares = counts / units + (1 - counts.sum(1, keepdims=True) / units) / task.stratum_count
-    common, errors = np.average(shares, 0, vault.units**2), (noise / units) ** 2
-    variety = max(
-        float(np.average(((shares - common) ** 2 - errors).mean(1), 0, vault.units**2)), 1e-4
-    )
-    trust = variety / (variety + errors)
-    # Noise must not pass for a class that never occurs.
-    floor = np.minimum(np.sqrt(trust * errors) / 3, 1 / task.stratum_count)
-    return spread_over(np.maximum(common + trust * (shares - common), floor), sizes)
-
-
-def spread_over(shares: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    running = np.cumsum(shares, 1)
-    return np.diff(np.round(running / running[:, -1:] * sizes[:, None]), prepend=0).astype(np.int64)
+    `measured` says of each input whether it is a number. No spread falls to where noise alone
+    could have put it, since dividing by it would blow its column up.
+    """
+    inputs = len(measured)
+    common = USUAL_SPREAD
+    if measured.any():
+        doubt = USUAL_SPREAD / 2
+        trust = doubt**2 / (doubt**2 + np.mean(noise**2) / measured.sum())
+        common = max(common + trust * (spread[:inputs][measured].mean() - common), 1e-3)
+    prior = np.where(np.arange(len(spread)) < inputs, common, USUAL_SPREAD)
+    shrunk = prior + (spread - prior) * prior**2 / (prior**2 + 4 * noise**2)
+    return np.maximum(shrunk, np.minimum(prior, 2 * noise + prior / 10))

@@ -1,7 +1,16 @@
 """Metrics of classes, each with every example's influence on it. See metrics.py."""
 
-import numpy as np
+from collections.abc import Callable
 
+import numpy as np
+from scipy.special import expit
+
+from aclmpi.tasks.histograms import (
+    ScoreHistogram,
+    one_hot,
+    ratio,
+    share_ranked_higher,
+)
 from aclmpi.tasks.metrics import Estimate, mean_of
 
 CALIBRATION_BINS = 10
@@ -71,3 +80,34 @@ def calibration_error(chances: np.ndarray, outcomes: np.ndarray) -> Estimate:
     gaps = outcomes - chances
     direction_of_bin = np.sign(np.bincount(bins, gaps))
     return mean_of(direction_of_bin[bins] * gaps)
+
+
+def ranking_histogram(
+    forecasts: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]], log_odds_edges: np.ndarray
+) -> ScoreHistogram:
+    """Return the histogram of two classes' examples by their chance of being of the second.
+
+    `forecasts` gives those chances, and the classes, from records. The edges lie evenly about 0.
+    """
+    edges = expit(log_odds_edges)
+    bins = len(edges) + 1
+
+    def weights(records: np.ndarray) -> np.ndarray:
+        chances, classes = forecasts(records)
+        return one_hot((classes > 0) * bins + np.searchsorted(edges, chances), 2 * bins)
+
+    def area_under_roc(shares: np.ndarray) -> np.ndarray:
+        negatives, positives = np.split(shares, 2, axis=-1)
+        return ratio(*share_ranked_higher(positives, negatives))
+
+    def mean_recall(shares: np.ndarray) -> np.ndarray:
+        negatives, positives = np.split(shares, 2, axis=-1)
+        specificity = ratio(negatives[..., : bins // 2].sum(-1), negatives.sum(-1))
+        sensitivity = ratio(positives[..., bins // 2 :].sum(-1), positives.sum(-1))
+        return (specificity + sensitivity) / 2
+
+    return ScoreHistogram(
+        cell_count=2 * bins,
+        weights=weights,
+        metrics={"auroc": area_under_roc, "balanced_accuracy": mean_recall},
+    )

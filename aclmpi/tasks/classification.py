@@ -17,6 +17,11 @@ from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
 from aclmpi.models.adapting import OutputRule
 from aclmpi.tasks import class_metrics
+from aclmpi.tasks.histograms import (
+    FAR_AWAY,
+    ScoreHistogram,
+    mean_histogram,
+)
 from aclmpi.tasks.metrics import Estimate, Metric, mean_of
 from aclmpi.tasks.task import (
     Diagnostic,
@@ -38,6 +43,10 @@ MAX_RANKINGS = 2000
 LOPSIDED_SHARE = 2 / 3
 # An accuracy must beat that of the most frequent class by this much to mean anything.
 MIN_ACCURACY_LEAD = 0.01
+# For noisy scores: the knots of the log loss, and the edges between the bins of a log odds.
+LOSS_KNOTS = (0, 0.4, 1.2, 5)
+COARSE_LOG_ODDS = np.linspace(-3.5, 3.5, 15)
+FINE_LOG_ODDS = np.linspace(-10, 10, 401)
 
 
 class Classification(Task):
@@ -129,6 +138,17 @@ class Classification(Task):
         losses = self.losses(outputs, targets)
         confidence = chances.amax(1)
         return torch.column_stack([correct, targets, losses, confidence, chances[:, : self.ranked]])
+
+    def score_histograms(self, *, exact: bool) -> list[ScoreHistogram]:
+        loss_knots = (0, FAR_AWAY) if exact else LOSS_KNOTS
+        histograms = [
+            mean_histogram("accuracy", lambda records: records[:, CORRECT], (0, 1)),
+            mean_histogram("log_loss", lambda records: records[:, LOSS], loss_knots),
+        ]
+        if self.width == 2:
+            edges = FINE_LOG_ODDS if exact else COARSE_LOG_ODDS
+            histograms.append(class_metrics.ranking_histogram(self.forecasts, edges))
+        return histograms
 
     def lead(self, label_counts: np.ndarray) -> str:
         commonest = label_counts.sum(0).max()

@@ -1,7 +1,8 @@
 """What one method gains over another on the same test examples, with 95% intervals."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -74,3 +75,35 @@ def _bonett_price(change: np.ndarray) -> tuple[float, float]:
     won = ((change == 1).sum() + 1) / count
     lost = ((change == -1).sum() + 1) / count
     return won - lost, Z_95 * math.sqrt((won + lost - (won - lost) ** 2) / count)
+
+
+def unpaired_gains(metric: Metric, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Gains:
+    """Return what one method gains over another, from their entries in results.json.
+
+    It is for noisy scores, which have no records to pair. The two methods' errors are taken to be
+    independent, which errs on the wide side.
+    """
+
+    def gain_and_margin(values: list[Any], intervals: list[Any]) -> tuple[float, float]:
+        if None in values or None in intervals:
+            return math.nan, math.nan
+        margins = [
+            max(value - low, high - value)
+            for value, (low, high) in zip(values, intervals, strict=True)
+        ]
+        our_value, their_value = values
+        return metric.sign * (our_value - their_value), math.hypot(*margins)
+
+    of_clients = [
+        gain_and_margin(
+            [ours["per_client"][client], theirs["per_client"][client]],
+            [ours["intervals"][client], theirs["intervals"][client]],
+        )
+        for client in range(len(ours["per_client"]))
+    ]
+    gains, margins = np.array(of_clients).T
+    mean, margin = math.nan, math.nan
+    if ours["over"] == theirs["over"]:
+        means = [ours["mean"], theirs["mean"]]
+        mean, margin = gain_and_margin(means, [ours["interval"], theirs["interval"]])
+    return Gains(gains, gains - margins, gains + margins, mean=mean, margin=margin)

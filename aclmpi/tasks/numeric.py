@@ -16,10 +16,15 @@ import torch
 from torch import Tensor
 
 from aclmpi.config.defaults import TaskDefaults
-from aclmpi.distributed.moments import pooled_moments
+from aclmpi.distributed.moments import moments_without_sizes, pooled_moments
 from aclmpi.distributed.quantiles import quantiles
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
+from aclmpi.tasks.histograms import (
+    FAR_AWAY,
+    ScoreHistogram,
+    mean_histogram,
+)
 from aclmpi.tasks.metrics import Estimate, Metric, mean_of
 from aclmpi.tasks.task import Diagnostic, Range, Task
 
@@ -36,6 +41,8 @@ UNSEEN_ERROR = 3.0
 NORMAL_QUARTILES = (-0.6745, 0.0, 0.6745)
 # With only a declared range to go by, it is taken to be so many deviations wide.
 DEVIATIONS_IN_RANGE = 5
+# For noisy scores: the knots of an error, in deviations of the target.
+ERROR_KNOTS = np.array([0, 0.5, 1.3, 3])
 
 
 @dataclass(frozen=True)
@@ -128,7 +135,7 @@ class NumericTask(Task):
 
     @classmethod
     def from_public_targets(cls, parts: list[np.ndarray], classes: list[Any], world: World) -> Self:
-        mean, std = pooled_moments(parts[0][:, None], world).as_float32()  # TRANSITION
+        mean, std = moments_without_sizes([part[:, None] for part in parts], 1, world).as_float32()
         return cls._assuming_normal(float(mean[0]), float(std[0]))
 
     def with_scale(self, mean: float, std: float) -> Self:
@@ -168,6 +175,22 @@ class NumericTask(Task):
             Metric("mae", "MAE", self._mae, higher_is_better=False, bounds=sizes, digits=digits),
             Metric("r2", "R²", _r_squared, bounds=(-math.inf, 1)),
             Metric("coverage", "coverage", self._coverage, percent=True),
+        ]
+
+    def score_histograms(self, *, exact: bool) -> list[ScoreHistogram]:
+        knots = self.target.std * (np.array([0, FAR_AWAY]) if exact else ERROR_KNOTS)
+
+        def errors(records: np.ndarray) -> np.ndarray:
+            return np.abs(residuals_of(records)) * self.unit
+
+        def root(mean_square: np.ndarray) -> np.ndarray:
+            # Noise can make a mean square negative, and must then still show in the result.
+            return np.sign(mean_square) * np.sqrt(np.abs(mean_square))
+
+        return [
+            mean_histogram("rmse", lambda records: errors(records) ** 2, knots**2, finish=root),
+            mean_histogram("mae", errors, knots),
+            mean_histogram("coverage", self.is_covered, (0, 1)),
         ]
 
     def diagnostics(self, records: Mapping[str, np.ndarray]) -> list[Diagnostic]:

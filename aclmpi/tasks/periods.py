@@ -22,7 +22,7 @@ FIXED_QUARTILES = np.array([0.1, 0.25, 0.5])
 HAZARD_RELEASE = "hazard"
 
 EVENT_COUNT = Label("the number of events", Content.COUNTS)
-LONGEST_TIME = Label("the longest follow-up", Content.SCHEMA)
+ROUNDED_LONGEST_TIME = Label("the longest follow-up, rounded up", Content.SCHEMA)
 EVENTS_AND_EXPOSURE = Label("events and time at risk in each period", Content.COUNTS)
 
 
@@ -36,10 +36,13 @@ class Times:
     longest: float
 
 
-def longest_time(times: np.ndarray, world: World) -> float:
-    """Return the longest of all ranks' times. Every rank must call it."""
-    own = np.array([times.max(initial=0)])
-    return float(world.aggregator.max(LONGEST_TIME, own)[0])
+def rounded_longest_time(times: np.ndarray, world: World) -> float:
+    """Return the longest of all ranks' times, rounded up to two digits. Every rank must call it."""
+    own = float(times.max(initial=0))
+    if own > 0:
+        step = 10 ** (math.floor(math.log10(own)) - 1)
+        own = math.ceil(own / step) * step
+    return float(world.aggregator.max(ROUNDED_LONGEST_TIME, np.array([own]))[0])
 
 
 def fit_periods(times: np.ndarray, happened: np.ndarray, world: World) -> Times:
@@ -50,7 +53,7 @@ def fit_periods(times: np.ndarray, happened: np.ndarray, world: World) -> Times:
     event_times = times[happened]
     times = times.astype(np.float64)
     event_count = int(world.aggregator.sum(EVENT_COUNT, np.array([len(event_times)]))[0])
-    longest = longest_time(times, world)
+    longest = float(quantiles(times[:, None], np.ones(1), world)[0, 0])
     if not (event_count and longest):
         problem = "Every training time is 0" if event_count else "No training row has an event"
         raise InputError(

@@ -20,9 +20,12 @@ from aclmpi.config.defaults import TaskDefaults
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
 from aclmpi.tasks import periods
+from aclmpi.tasks.histograms import (
+    ScoreHistogram,
+)
 from aclmpi.tasks.metrics import Estimate, Metric, mean_of
 from aclmpi.tasks.periods import Times
-from aclmpi.tasks.survival_metrics import brier_errors, concordance
+from aclmpi.tasks.survival_metrics import brier_errors, concordance, concordance_histogram
 from aclmpi.tasks.task import Diagnostic, PrivateTuning, Range, ReleaseMean, TargetFault, Task
 
 # A record's columns.
@@ -38,6 +41,11 @@ STEEPEST = 6.0
 # An event counts as having come after at least this much of the usual hazard. At time 0, any
 # risk would otherwise be too low.
 LEAST_EXPOSURE = 1e-3
+# For scores from histograms: the edges between bins of risk, and of time as a share of the longest.
+COARSE_RISKS = np.array([-1, -0.45, -0.15, 0.15, 0.45, 1])
+COARSE_TIMES = np.array([0.03, 0.1, 0.25, 0.5])
+FINE_RISKS = np.sinh(np.linspace(-2.5, 2.5, 47))
+FINE_TIMES = np.linspace(0, 1, 32)[1:] ** 2
 
 
 class Hazards(NamedTuple):
@@ -122,7 +130,7 @@ class Survival(Task):
 
     @classmethod
     def from_public_targets(cls, parts: list[np.ndarray], classes: list[Any], world: World) -> Self:
-        longest = periods.longest_time(cls.join_targets(parts)[:, 0], world)
+        longest = periods.rounded_longest_time(cls.join_targets(parts)[:, 0], world)
         if not longest:
             raise InputError("Every training time is 0. Check the column of the time.")
         return cls(periods.fixed_periods(longest))
@@ -152,6 +160,14 @@ class Survival(Task):
 
     def records(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return torch.column_stack([self.losses(outputs, targets), targets, outputs])
+
+    def score_histograms(self, *, exact: bool) -> list[ScoreHistogram]:
+        histogram = concordance_histogram(
+            lambda records: records[:, [EVENT, TIME, RISK]],
+            time_edges=self.target.longest * (FINE_TIMES if exact else COARSE_TIMES),
+            risk_edges=FINE_RISKS if exact else COARSE_RISKS,
+        )
+        return [histogram]
 
     def diagnostics(self, records: Mapping[str, np.ndarray]) -> list[Diagnostic]:
         from aclmpi.tasks.figures.risk_groups import draw_risk_groups

@@ -4,6 +4,12 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from aclmpi.tasks.histograms import (
+    ScoreHistogram,
+    one_hot,
+    ratio,
+    share_ranked_higher,
+)
 from aclmpi.tasks.metrics import Estimate
 
 
@@ -73,3 +79,32 @@ def _count_pairs(order: np.ndarray, ranks: np.ndarray, counted: np.ndarray) -> n
         bit_is_set = blocks & 1
         counts += np.array([(below + at_or_below) / 2 - start, end - start]) * bit_is_set
     return counts
+
+
+def concordance_histogram(
+    columns: Callable[[np.ndarray], np.ndarray], time_edges: np.ndarray, risk_edges: np.ndarray
+) -> ScoreHistogram:
+    """Return the histogram of examples by event, time and risk, which `columns` gives in that
+    order from records. Its concordance leaves out the pairs within one bin of time."""
+    shape = (2, len(time_edges) + 1, len(risk_edges) + 1)
+    cell_count = int(np.prod(shape))
+
+    def weights(records: np.ndarray) -> np.ndarray:
+        events, times, risks = columns(records).T
+        places = (
+            events > 0,
+            np.searchsorted(time_edges, times),
+            np.searchsorted(risk_edges, risks),
+        )
+        return one_hot(np.ravel_multi_index(places, shape), cell_count)
+
+    def binned_concordance(shares: np.ndarray) -> np.ndarray:
+        censored, events = np.moveaxis(shares.reshape(*shares.shape[:-1], *shape), -3, 0)
+        ended = censored + events
+        later = ended.sum(-2, keepdims=True) - np.cumsum(ended, -2)
+        concordant, comparable = share_ranked_higher(events, later)
+        return ratio(concordant.sum(-1), comparable.sum(-1))
+
+    return ScoreHistogram(
+        cell_count=cell_count, weights=weights, metrics={"concordance": binned_concordance}
+    )

@@ -24,6 +24,9 @@ from aclmpi.config.defaults import TaskDefaults
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
 from aclmpi.models.adapting import OutputRule
+from aclmpi.tasks.histograms import (
+    ScoreHistogram,
+)
 from aclmpi.tasks.metrics import Metric
 
 if TYPE_CHECKING:
@@ -254,6 +257,13 @@ class Task(ABC):
     @abstractmethod
     def records(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return the record of each example, of shape (examples, `record_width`)."""
+
+    @abstractmethod
+    def score_histograms(self, *, exact: bool) -> list[ScoreHistogram]:
+        """Return the histograms from which scores come where no record may leave its client.
+
+        Unless `exact`, noise will be added: they then have few cells, and large values are clipped.
+        """
 
     def lead(self, label_counts: np.ndarray) -> str:
         """Return the name of the metric by which a report judges the methods."""

@@ -46,7 +46,7 @@ def load_data(
     fixed = config.train.placement == "fixed"
     if config.disclosure:  # no rank borrows a client, and an error is told only where it arises
         fixed = True
-        world = SealedWorld(world, private=False)
+        world = SealedWorld(world)
     federation = load_federation(source, config.seed, world, fixed=fixed, backbone=backbone)
     return LoadedData(federation=federation, backbone=backbone)
 

@@ -52,8 +52,9 @@ def prepare_run(
 ) -> Iterator[Setup]:
     """Settle a config, load its data and build its models. Every rank must call it.
 
-    The config changes in the three numbered steps, and nowhere after them. The device, its threads,
-    the ranks' connection and the config's kind of aggregator are held until the block ends.
+    The config changes in the three numbered steps, and in a private run's number of steps. The
+    device, its threads, the ranks' connection and the config's kind of aggregator are held until
+    the block ends.
     """
     request = request or Request()
     folder = request.folder
@@ -125,19 +126,12 @@ def _assemble(
         if config.train.loss:
             loss = plugged_loss(config.train.loss, request.code, federation.encoding.task, device)
 
-    console.say(
-        f"{config.data.source}: {_describe_data(federation)}. "
-        f"{_describe_models(configs, templates)}. "
-        f"{count_of(world.size, 'rank')} on {device.type}."
-    )
-    for note in federation.notes:
-        console.say(note)
     bf16 = config.train.precision == "bf16" and _agree_on_bf16(world, device, console)
 
     vault = None
     if loaded.sealing:  # last, since this spends some of the budget
         assert request.folder
-        federation, vault = open_vault(
+        private = open_vault(
             loaded.sealing,
             config,
             request.folder,
@@ -145,6 +139,15 @@ def _assemble(
             world=world,
             device=device,
         )
+        config, federation, vault = private.config, private.federation, private.vault
+
+    console.say(
+        f"{config.data.source}: {_describe_data(federation)}. "
+        f"{_describe_models(configs, templates)}. "
+        f"{count_of(world.size, 'rank')} on {device.type}."
+    )
+    for note in federation.notes:
+        console.say(note)
 
     data = ClientData(
         federation,

@@ -1,62 +1,57 @@
 """The two steps by which a private run's preparation differs.
 
 First the data is read under a seal, so that only what is public can leave a rank. Last, once
-nothing is left to refuse, the training examples move into the vault, and spending begins.
+nothing is left to refuse, all rows move into the vault, and spending begins.
 """
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from aclmpi.config import Config, DataConfig
+from aclmpi.config.defaults import with_private_steps
 from aclmpi.config.schema import PrivacyConfig
 from aclmpi.data.features.backbone import Backbone
+from aclmpi.data.features.encoding import Encoding
 from aclmpi.data.federation import Federation
 from aclmpi.data.loading import load_clients
 from aclmpi.data.schema import Schema
-from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.sealed import SealedWorld
 from aclmpi.distributed.world import World
 from aclmpi.methods.privacy import budget_uses
-from aclmpi.privacy import budget
+from aclmpi.privacy import budget, scaling
 from aclmpi.privacy.ledger import Ledger
 from aclmpi.privacy.sealing import Sealing
+from aclmpi.privacy.sizes import noisy_label_counts, noisy_sizes
 from aclmpi.privacy.vault import Vault
 from aclmpi.storage import layout
 from aclmpi.storage.folder import RunFolder
 from aclmpi.storage.resuming import check_same_run
 
-STORED_RECORD = Label("what an earlier attempt stored of the clients' data", Content.STATISTIC)
+
+@dataclass(frozen=True, kw_only=True)
+class PrivateData:
+    """A private run's data, once its first releases are made."""
+
+    config: Config  # with the number of steps, which follows from the noisy sizes
+    federation: Federation  # which has no rows
+    vault: Vault
 
 
 def load_sealed(
     config: Config, source: DataConfig, *, world: World, backbone: Backbone | None
 ) -> Sealing:
     """Read the clients of `source`, sending only what is public. Every rank must call it."""
-    privacy = config.privacy
-    assert privacy
-    schema = Schema(privacy.known) if isinstance(privacy.known, dict) else None
+    assert config.privacy
+    known = config.privacy.known
+    schema = Schema(known) if isinstance(known, dict) else None
+    sealed_world = SealedWorld(world)
     clients = load_clients(
-        source, config.seed, SealedWorld(world), backbone=backbone, schema=schema, private=True
+        source, config.seed, sealed_world, backbone=backbone, schema=schema, private=True
     )
-    sealing = Sealing(clients, config, world)
-
-    warning = _large_delta_warning(privacy, sealing.federation.sizes)
-    if warning:
-        sealing.federation.notes.append(warning)
-    return sealing
-
-
-def _large_delta_warning(privacy: PrivacyConfig, sizes: np.ndarray) -> str | None:
-    """Return a warning if δ is so large that the guarantee means little."""
-    units = len(sizes) if privacy.unit == "client" else sizes.sum()
-    if privacy.delta < 1 / units:
-        return None
-    return (
-        f"Warning: δ is {privacy.delta:g}, at least 1/n for the {units:,} {privacy.unit}s. "
-        "A δ that large would also allow publishing one of them; lower privacy.delta."
-    )
+    return Sealing(clients, config, sealed_world)
 
 
 def open_vault(
@@ -67,24 +62,65 @@ def open_vault(
     command: str,
     world: World,
     device: torch.device,
-) -> tuple[Federation, Vault]:
-    """Divide the budget, and make the first releases: the data's scales and label counts.
+) -> PrivateData:
+    """Divide the budget, and release the data's sizes, scales and label counts.
 
-    Returns the federation, which from here on has no training examples, and the vault that has
-    them. Every rank must call it.
+    A resumed run takes those from its folder instead. Every rank must call it.
     """
     assert config.privacy
-    federation = sealing.federation
-    record = federation.record()
-    world.on_root(lambda: check_same_run(folder, command, config, record))
+    privacy = config.privacy
+    uses = budget_uses(config, sealing.federation.encoding.task, len(sealing.federation.names))
+    earlier = world.on_root(lambda: _earlier_record(folder))
+    if earlier:
+        config = with_private_steps(config, earlier["config"]["train"]["steps"])
+        record = sealing.federation.record()
+        record["encoding"]["mean"] = earlier["encoding"]["mean"]  # which has noise in it
+        world.on_root(lambda: check_same_run(folder, command, config, record))
 
-    uses = budget_uses(config, federation.encoding.task, len(federation.sizes))
-    releases = budget.releases(config, federation.encoding, federation.sizes, uses)
-    ledger = Ledger(config.privacy, releases, folder, world)
-    earlier = world.aggregator.on_root(STORED_RECORD, lambda: _earlier_record(folder))
-    return sealing.opened(ledger, earlier, device)
+    ledger = Ledger(privacy, folder, world, sealing.splits)
+    vault = sealing.into_vault(ledger, world, device)
+    if ledger.is_resumed:
+        assert earlier
+        vault.units = np.array(earlier["units"])
+        counts = np.array(earlier["label_counts"])
+        federation = sealing.publish(Encoding(**earlier["encoding"]), counts.sum(1), counts)
+    else:
+        ledger.plan_releases(
+            budget.size_releases(privacy, len(vault.units)), portion=budget.SIZES_PORTION
+        )
+        vault.units = noisy_sizes(vault)
+        config = with_private_steps(config, budget.steps_for(privacy, vault.units))
+        encoding = sealing.federation.encoding
+        ledger.plan_releases(budget.later_releases(config, encoding, vault.units, uses))
+        federation = _release_scales_and_counts(sealing, vault)
+
+    federation.notes += _warn_of_large_delta(privacy, vault.units.sum())
+    return PrivateData(config=config, federation=federation, vault=vault)
+
+
+def _release_scales_and_counts(sealing: Sealing, vault: Vault) -> Federation:
+    """Return the federation with those of its scales and counts that the budget has room for."""
+    encoding = sealing.federation.encoding
+    if budget.MEANS in vault.ledger:
+        target_ends = sealing.target_ends if encoding.task.is_scaled_with_inputs else None
+        encoding = scaling.with_noisy_scales(encoding, target_ends, vault)
+    task = scaling.with_noisy_coding(encoding.task, vault)
+    encoding = replace(encoding, target=task.stored())
+
+    sizes = np.round(vault.units).astype(np.int64)
+    counts = noisy_label_counts(task, sizes, vault) if budget.COUNTS in vault.ledger else None
+    return sealing.publish(encoding, sizes, counts)
+
+
+def _warn_of_large_delta(privacy: PrivacyConfig, units: float) -> list[str]:
+    """Return a warning if δ is so large that the guarantee means little."""
+    if privacy.delta < 1 / units:
+        return []
+    return [
+        f"Warning: δ is {privacy.delta:g}, at least 1/n for about {units:,.0f} {privacy.unit}s. "
+        "A δ that large would also allow publishing one of them; lower privacy.delta."
+    ]
 
 
 def _earlier_record(folder: RunFolder) -> dict[str, Any] | None:
-    """Return the run.json of an attempt that got through planning, whose releases still hold."""
-    return folder.read(layout.RECORD) if folder.has(layout.PLAN) else None
+    return folder.read(layout.RECORD) if folder.has(layout.RECORD) else None

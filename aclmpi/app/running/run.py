@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from aclmpi.app.console import Console
+from aclmpi.app.running.disclosures import store_disclosures
 from aclmpi.app.running.outcomes import Outcomes, gather_test_set
 from aclmpi.app.running.plans import load_or_make_plans
 from aclmpi.app.running.preparation import Request, prepare_run
@@ -62,6 +63,7 @@ def run(
             return world.aggregator.on_root(RESULTS, lambda: folder.read(layout.RESULTS))
 
         plans = load_or_make_plans(setup, folder, console, command="run")
+        store_disclosures(setup.config, folder, world)
         seconds = {"load": loaded - began, "plan": time.perf_counter() - loaded}
 
         store_fixed_tensors(setup, folder)
@@ -71,6 +73,7 @@ def run(
             _blend(pooling, setup, training, folder)
 
         scores = score_run(setup, folder, plans=plans, outcomes=training.outcomes)
+        store_disclosures(setup.config, folder, world)
         return world.aggregator.on_root(
             RESULTS,
             lambda: _finish(setup, training, folder, console, scores=scores, seconds=seconds),

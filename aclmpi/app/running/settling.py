@@ -15,7 +15,6 @@ from aclmpi.methods.privacy import check_private
 from aclmpi.models.assignment import architectures
 from aclmpi.planning.grouping.solvers import choose_solver
 from aclmpi.plugins import Code, main_script
-from aclmpi.privacy import budget
 from aclmpi.tasks.registry import check_task
 
 
@@ -51,12 +50,11 @@ def notes_on_config(config: Config) -> list[str]:
 def with_defaults_for_data(config: Config, federation: Federation) -> Config:
     """Return `config` with the keys that it leaves open filled in to suit the data.
 
-    A private run's defaults follow from the clients' sizes and the task alone.
+    A private run's defaults follow from the task alone.
     """
-    encoding, sizes = federation.encoding, federation.sizes
+    encoding = federation.encoding
     if config.privacy:
-        steps = budget.steps_for(config, sizes)
-        return with_private_defaults(config, steps, len(sizes), encoding.task.defaults)
+        return with_private_defaults(config, encoding.task.defaults)
     return with_defaults(
         config, encoding.input_shape, federation.label_counts, encoding.task.defaults
     )
