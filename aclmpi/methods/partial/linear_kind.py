@@ -21,8 +21,8 @@ from aclmpi.planning.linear.rows import rows_at
 
 BYTES_PER_NUMBER = 8
 # A search stops when it no longer gains, so an estimate takes the passes over the rows that a
-# whole job usually makes.
-USUAL_PASSES = 200
+# whole job usually makes. Real tables took from 60 to 630, and most for survival.
+USUAL_PASSES = 120
 # L-BFGS keeps ten pairs of vectors of the weights' size, and works with a few more.
 OPTIMISER_COPIES = 30
 

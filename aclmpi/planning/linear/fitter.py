@@ -6,6 +6,7 @@ the caller's, and sees only the leaves, so this module knows nothing of rows, ta
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -95,28 +96,28 @@ def posterior_mode(
     loss: Loss, trees: Sequence[PriorTree], starts: Sequence[Levels], stop: StopRule
 ) -> list[Levels]:
     """Return each tree's weights at the minimum of `loss` plus the priors' penalties."""
+    size = sum(level.numel() for start in starts for level in start)
+    objective = partial(_tree_objective, loss=loss, trees=trees, starts=starts)
+    weights, _ = _weights_at(torch.from_numpy(_minimise(objective, size, stop)), trees, starts)
+    return weights
+
+
+def _minimise(
+    objective: Callable[[np.ndarray], tuple[float, np.ndarray]], size: int, stop: StopRule
+) -> np.ndarray:
+    """Return the point that L-BFGS reaches from 0. `objective` gives a value and its gradient."""
     from scipy.optimize import minimize
 
-    size = sum(level.numel() for start in starts for level in start)
     options = {
         "maxiter": stop.max_iterations,
         "ftol": stop.relative_fall,
         "gtol": stop.largest_gradient,
     }
-    result = minimize(
-        _objective,
-        np.zeros(size),
-        args=(loss, trees, starts),
-        jac=True,
-        method="L-BFGS-B",
-        options=options,
-    )
-    weights, _ = _weights_at(torch.from_numpy(result.x), trees, starts)
-    return weights
+    return minimize(objective, np.zeros(size), jac=True, method="L-BFGS-B", options=options).x
 
 
-def _objective(
-    coordinates: np.ndarray, loss: Loss, trees: Sequence[PriorTree], starts: Sequence[Levels]
+def _tree_objective(
+    coordinates: np.ndarray, *, loss: Loss, trees: Sequence[PriorTree], starts: Sequence[Levels]
 ) -> tuple[float, np.ndarray]:
     """Return the penalised loss at these preconditioned coordinates, and its gradient in them."""
     point = torch.from_numpy(coordinates).requires_grad_()
@@ -152,27 +153,29 @@ def fit_parameters(
 ) -> None:
     """Set some parameters of a module to their posterior mode, under priors about 0.
 
-    `losses` returns each example's loss at the parameters' current values.
+    `losses` returns each example's loss at the parameters' current values. This is the case
+    of a tree with one level, and a curvature of 1. It is written out, since a new client needs
+    thousands of small steps, to which a tree's autograd would add a quarter.
     """
     parameters = list(prior_precision)
+    sizes = [parameter.numel() for parameter in parameters]
+    precisions = np.repeat(list(prior_precision.values()), sizes)
+    units = (1 + precisions) ** -0.5  # of the preconditioned coordinates
 
-    def assign(values: Sequence[np.ndarray]) -> None:
-        for parameter, new_values in zip(parameters, values, strict=True):
-            parameter.data.copy_(torch.from_numpy(new_values).view_as(parameter))
+    def objective(coordinates: np.ndarray) -> tuple[float, np.ndarray]:
+        weights = coordinates * units
+        _assign(parameters, weights)
+        loss = losses().double().sum()
+        gradients = torch.autograd.grad(loss, parameters)
+        loss_gradient = torch.cat([gradient.flatten() for gradient in gradients]).numpy()
+        penalty = precisions @ weights**2 / 2
+        return loss.item() + penalty, (loss_gradient + precisions * weights) * units
 
-    def loss(values: list[np.ndarray]) -> tuple[float, np.ndarray]:
-        assign(values)
-        total = losses().double().sum()
-        gradients = torch.autograd.grad(total, parameters)
-        flat_gradient = torch.cat([gradient.flatten() for gradient in gradients])
-        return total.item(), flat_gradient.double().numpy()
-
-    trees = [_single_node(each.numel(), prior_precision[each]) for each in parameters]
-    starts = [tree.zeros(columns=1) for tree in trees]
-    mode = posterior_mode(loss, trees, starts, FEW_PARAMETERS)
-    assign([levels[-1].numpy() for levels in mode])
+    _assign(parameters, _minimise(objective, sum(sizes), FEW_PARAMETERS) * units)
 
 
-def _single_node(size: int, precision: float) -> PriorTree:
-    """Return the prior of `size` independent weights, in which the loss curves by about 1."""
-    return PriorTree([np.zeros(1, np.int64)], [precision], np.ones((1, size)))
+def _assign(parameters: Sequence[nn.Parameter], weights: np.ndarray) -> None:
+    """Copy one flat vector into the parameters."""
+    pieces = torch.from_numpy(weights).split([parameter.numel() for parameter in parameters])
+    for parameter, piece in zip(parameters, pieces, strict=True):
+        parameter.data.copy_(piece.view_as(parameter))
