@@ -37,7 +37,7 @@ def draw_partner_graph(
     _draw_links(axes, weights, groups, positions)
 
     crowding = min(1, 20 / len(sizes))
-    areas = 25 + 160 * sizes / sizes.max() * crowding
+    areas = 25 + 160 * sizes / (sizes.max() or 1) * crowding
     x, y = positions.T
     axes.scatter(x, y, areas, [colour(group) for group in groups], zorder=2, edgecolors="white")
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from aclmpi.reports.guarantee import has_noisy_scores
 from aclmpi.reports.table import Table
 from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.scores import Scores
@@ -25,12 +26,13 @@ def closing_table(run: StoredRun) -> Table:
 
 
 def _score_cells(scores: Scores, method: str) -> dict[str, str]:
-    """Return a method's scores by header. "worst" and "beat local" go by the leading metric."""
+    """Return a method's scores by header. Noise, worst and "beat local" are of the first."""
     lead = scores.lead
-    cells = {
-        lead.title: lead.text(scores.mean(method, lead)),
-        "worst": lead.text(scores.worst(method, lead)),
-    }
+    cells = {lead.title: lead.text(scores.mean(method, lead))}
+    if has_noisy_scores(scores.run):
+        cells["noise"] = lead.amount(scores.noise(method, lead))
+    if not scores.run.config.anonymous:
+        cells["worst"] = lead.text(scores.worst(method, lead))
     if "local" in scores.run.methods:
         cells["beat local"] = _clients_beating_local(scores, method)
     for name in scores.task.beside.get(lead.name, ()):

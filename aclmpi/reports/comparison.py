@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from aclmpi.config import differences
 from aclmpi.errors import InputError, listing
+from aclmpi.reports.guarantee import has_noisy_scores
 from aclmpi.reports.table import Table
 from aclmpi.storage.resuming import FREE_ON_RESUME
 from aclmpi.storage.stored import StoredRun
@@ -43,6 +44,7 @@ class Comparison:
     metric: Metric
     methods: list[str]  # of any of the runs
     settings: list[SettingRow]
+    notes: list[str]  # on the runs that are private
 
     def table(self) -> Table:
         """Return the settings as the console shows them."""
@@ -69,7 +71,26 @@ def compare_runs(runs: list[StoredRun]) -> Comparison:
         metric=metric,
         methods=methods,
         settings=[_setting_row(setting, reference, methods, metric) for setting in settings],
+        notes=_privacy_notes(scores, metric),
     )
+
+
+def _privacy_notes(scores: list[Scores], metric: Metric) -> list[str]:
+    """Return how noisy each private run's scores are, and any run's warnings on its folder."""
+    notes = []
+    for each in scores:
+        run = each.run
+        notes += [f"{run.path}: {warning}" for warning in run.record["warnings"]]
+        if has_noisy_scores(run):
+            noises = [f"{name} {metric.amount(each.noise(name, metric))}" for name in run.methods]
+            notes.append(
+                f"{run.path} is private. Its scores have noise, with a standard deviation of: "
+                f"{', '.join(noises)}."
+            )
+    private_runs = {each.run.path.resolve() for each in scores if each.run.config.privacy}
+    if len(private_runs) > 1:
+        notes.append("Each private run spends an ε of its own. On the same data, those add up.")
+    return notes
 
 
 def _common_metric(scores: list[Scores]) -> Metric:

@@ -95,7 +95,8 @@ def _training_weights(
     if method_of(method).groups_from_training:
         # The plan could not know the groups, whose members count by their examples.
         same_group = groups[clients, None] == groups
-        examples = np.where(same_group, run.label_counts.sum(axis=1), 0)
+        sizes = np.maximum(run.label_counts.sum(axis=1), 1)  # a rounded size may be 0
+        examples = np.where(same_group, sizes, 0)
         return examples / examples.sum(axis=1, keepdims=True)
     model_of_client = np.array(run.methods[method]["groups"])
     return run.model_weights(method, len(groups))[model_of_client[clients]].toarray()

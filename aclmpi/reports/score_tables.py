@@ -61,10 +61,11 @@ def method_row(scores: Scores, method: str, gains: Gains | None) -> MethodRow:
 
 @dataclass(frozen=True)
 class MetricCell:
-    """A metric's value and its interval, as text."""
+    """A metric's value, its interval and its noise, as text."""
 
     value: str
     interval: str
+    noise: str  # the deviation that privacy added; blank for an exact value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,21 +90,29 @@ def metric_tables(scores: Scores, method: str) -> MetricTables:
         headings.append(metric.heading)
         for name, cells in by_method.items():
             summary = scores.summary(name, metric)
-            cells.append(_metric_cell(metric, summary["mean"], summary["interval"]))
+            noise = scores.noise(name, metric)
+            cells.append(_metric_cell(metric, summary["mean"], summary["interval"], noise))
         summary = scores.summary(method, metric)
+        noises = scores.client_noises(method, metric)
         for client, cells in enumerate(by_client.values()):
             value, interval = summary["per_client"][client], summary["intervals"][client]
-            cells.append(_metric_cell(metric, value, interval))
+            cells.append(_metric_cell(metric, value, interval, noises[client]))
     return MetricTables(
         headings=headings, by_method=by_method, by_client=by_client, client_count=len(run.clients)
     )
 
 
-def _metric_cell(metric: Metric, value: float | None, interval: list[float] | None) -> MetricCell:
-    if not interval:
-        return MetricCell(metric.text(value), "")
-    low, high = interval
-    return MetricCell(metric.text(value), f"{metric.text(low)} to {metric.text(high)}")
+def _metric_cell(
+    metric: Metric, value: float | None, interval: list[float] | None, noise: float
+) -> MetricCell:
+    interval_text = ""
+    if interval:
+        low, high = interval
+        interval_text = f"{metric.text(low)} to {metric.text(high)}"
+    noise_text = ""
+    if value is not None and noise != 0:
+        noise_text = metric.amount(noise) + metric.unit
+    return MetricCell(metric.text(value), interval_text, noise_text)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,9 @@ import yaml
 
 from aclmpi.methods.registry import answering
 from aclmpi.plotting import STYLE, svg
+from aclmpi.reports.disclosures import DisclosureRow, disclosure_rows
 from aclmpi.reports.group_table import GroupRow, group_rows
-from aclmpi.reports.guarantee import guarantee
+from aclmpi.reports.guarantee import Guarantee, has_noisy_scores, state_guarantee
 from aclmpi.reports.partners import PartnerFigures, draw_partners
 from aclmpi.reports.score_figures import draw_gains, draw_learning_curves
 from aclmpi.reports.score_tables import (
@@ -54,6 +55,19 @@ class ScoreSections:
     gain_figure: bytes | None  # where the clients are too many to read in a table
     diagnostics: list[ReportFigure]
     curves: list[ReportFigure]
+    are_noisy: bool
+    are_over_rows: bool  # whether the means are over all test examples, and not over clients
+    left_out: list[str]  # sentences on what the run's guards keep out of its report
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupSection:
+    """The part of a report that says who trains with whom."""
+
+    rows: list[GroupRow]
+    count: int  # of all groups, which may be more than are listed
+    starts_warm: bool  # whether the models start from one that all clients trained
+    partners: PartnerFigures
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,13 +77,12 @@ class RunReport:
     title: str
     method: str  # which the report is about; the others are shown beside it
     answer: Answer
-    guarantee: list[str]
+    guarantee: Guarantee
     scores: ScoreSections | None
-    groups: list[GroupRow]
-    group_count: int  # which may be more than are listed
+    groups: GroupSection | None  # an anonymous run has none
     sharing: Sharing
-    starts_warm: bool  # whether the models start from one that all clients trained
-    partners: PartnerFigures
+    size_remark: str  # follows the heading of a column of sizes that are not exact
+    disclosures: list[DisclosureRow]
     seconds_by_phase: dict[str, float]
     environment: dict[str, Any]
     notes: list[str]
@@ -79,24 +92,40 @@ class RunReport:
 def build_report(run: StoredRun) -> RunReport:
     """Return the report on a run's preferred method."""
     method = answering(run)
-    groups = run.groups(method)
     sharing = describe_sharing(run, method)
     return RunReport(
         title=run.path.resolve().name,
         method=method,
         answer=answer_for(run, method, sharing),
-        guarantee=guarantee(run),
+        guarantee=state_guarantee(run),
         scores=_score_sections(Scores(run), method) if run.trained else None,
-        groups=group_rows(run, method),
-        group_count=groups.max() + 1,
+        groups=None if run.config.anonymous else _group_section(run, method),
         sharing=sharing,
-        starts_warm=run.plans[method]["warm"],
-        partners=draw_partners(run, method, groups),
+        size_remark=_size_remark(run),
+        disclosures=disclosure_rows(run),
         seconds_by_phase=_seconds_by_phase(run),
         environment=run.results["environment"],
         notes=_notes(run),
         config=yaml.safe_dump(run.config.as_dict(), sort_keys=False, allow_unicode=True),
     )
+
+
+def _group_section(run: StoredRun, method: str) -> GroupSection:
+    groups = run.groups(method)
+    return GroupSection(
+        rows=group_rows(run, method),
+        count=groups.max() + 1,
+        starts_warm=run.plans[method]["warm"],
+        partners=draw_partners(run, method, groups),
+    )
+
+
+def _size_remark(run: StoredRun) -> str:
+    if has_noisy_scores(run):
+        return " (noisy)"
+    if run.config.disclosure:
+        return " (rounded)"
+    return ""
 
 
 def _notes(run: StoredRun) -> list[str]:
@@ -113,9 +142,10 @@ def _score_sections(scores: Scores, method: str) -> ScoreSections:
     compared = [name for name in run.methods if name == method or name in BASELINES]
 
     clients = None
-    diagnostics = []
     if not run.config.anonymous:
         clients = client_table(scores, method, compared=compared, gains=gains.get(method))
+    diagnostics = []
+    if scores.has_records:
         diagnostics = _draw_diagnostics(scores, [method, *compared])
     gain_figure = None
     if method in gains and len(run.clients) > MAX_CLIENTS_UNFOLDED:
@@ -129,7 +159,26 @@ def _score_sections(scores: Scores, method: str) -> ScoreSections:
         gain_figure=gain_figure,
         diagnostics=diagnostics,
         curves=_draw_curves(scores),
+        are_noisy=has_noisy_scores(run),
+        are_over_rows=scores.summary(method, scores.lead).get("over") == "rows",
+        left_out=_left_out(scores),
     )
+
+
+def _left_out(scores: Scores) -> list[str]:
+    """Return what this report lacks because the run guards its rows, and why."""
+    run = scores.run
+    lines = []
+    if not scores.has_records:
+        lines.append(
+            "The figures that check the predictions are left out. They need each test example's "
+            "outcome and prediction, which this folder does not have."
+        )
+    if has_noisy_scores(run):
+        lines.append("There are no learning curves, since each point would spend some of ε.")
+    if run.config.anonymous:
+        lines.append("Clients' scores and groups are left out, since who took part is protected.")
+    return lines
 
 
 def _gains_over_local(scores: Scores) -> dict[str, Gains]:
@@ -138,7 +187,7 @@ def _gains_over_local(scores: Scores) -> dict[str, Gains]:
     if "local" not in methods:
         return {}
     gains = {name: scores.gains(name, "local") for name in methods if name != "local"}
-    return {name: own for name, own in gains.items() if np.isfinite(own.mean)}
+    return {name: own for name, own in gains.items() if np.isfinite(own.gain).any()}
 
 
 @matplotlib.rc_context(STYLE)
@@ -166,7 +215,8 @@ def _draw_curves(scores: Scores) -> list[ReportFigure]:
         methods = [name for name, results in run.methods.items() if training_unit(results) == unit]
         for curve, label in labels.items():
             lines = {name: run.methods[name]["curves"][curve] for name in methods}
-            if any(lines.values()):
+            lines = {name: points for name, points in lines.items() if points}
+            if lines:
                 percent = curve == task.curve and task.curve_is_percent
                 image = draw_learning_curves(lines, unit=unit, label=label, percent=percent)
                 figures.append(ReportFigure(label, image))

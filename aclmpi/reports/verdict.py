@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from aclmpi.methods.registry import method_of
+from aclmpi.reports.guarantee import has_noisy_scores
 from aclmpi.reports.sharing import Sharing
 from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.gains import Gains
@@ -56,6 +57,8 @@ def _headline(run: StoredRun, method: str, alternatives: dict[str, Gains]) -> st
 
     It is worded as advice only where the scores bear it out, or in a plan, which has none.
     """
+    if run.config.anonymous:  # which does not say how many clients it has
+        return f"With {method}, all clients train one model together."
     clients = len(run.clients)
     groups = run.groups(method).max() + 1
     who = f"the {clients:,} clients"
@@ -94,6 +97,8 @@ def _score_lines(scores: Scores, method: str) -> list[str]:
     run, lead = scores.run, scores.lead
     mean = scores.mean(method, lead)
     if math.isnan(mean):
+        if has_noisy_scores(run):
+            return [f"The test examples are too few to give a {lead.title} through the noise."]
         return [f"No client has enough test examples to give a {lead.title}."]
 
     others = []
@@ -104,29 +109,52 @@ def _score_lines(scores: Scores, method: str) -> list[str]:
     if others:
         sentence += f" ({', '.join(others)})"
 
-    counts_of_tested = run.label_counts[scores.tests.sizes > 0]
-    return [f"{sentence}.", *scores.task.caveats(run.methods[method], counts_of_tested)]
+    lines = [f"{sentence}."]
+    if has_noisy_scores(run):
+        noise = lead.amount(scores.noise(method, lead))
+        lines.append(f"Privacy noise has moved that {lead.title} by about {noise}{lead.unit}.")
+    return lines + _caveats(scores, method)
+
+
+def _caveats(scores: Scores, method: str) -> list[str]:
+    """Return the task's warnings on a method's scores, from the scored clients' label counts."""
+    run = scores.run
+    if has_noisy_scores(run):  # its label counts may be no more than guesses
+        return []
+    counts = run.label_counts[scores.tests.sizes > 0]
+    counts = counts[counts.sum(axis=1) > 0]  # a guarded client's may all be rounded to 0
+    if not len(counts):
+        return []
+    return scores.task.caveats(run.methods[method], counts)
 
 
 def _comparison_line(scores: Scores, baseline: str, gains: Gains) -> str:
     """Return how far the mean score is from a baseline's, and whether that is beyond noise."""
     lead = scores.lead
     remark = ", which is within noise"
-    if gains.mean > gains.margin:
+    if math.isnan(gains.margin):
+        remark = ", with no interval to tell that from noise"
+    elif gains.mean > gains.margin:
         remark = ""
     elif gains.mean < -gains.margin:
         remark = f", so {baseline} is the better choice here"
 
     subject = "That" if lead is scores.first else f"The {lead.title}"
-    size = f"{lead.amount(abs(gains.mean))} ± {lead.amount(gains.margin)}{lead.unit}"
+    size = lead.amount(abs(gains.mean))
+    if math.isfinite(gains.margin):
+        size += f" ± {lead.amount(gains.margin)}"
     side = "above" if gains.mean * lead.sign >= 0 else "below"
-    return f"{subject} is {size} {side} {BASELINES[baseline]}{remark}."
+    return f"{subject} is {size}{lead.unit} {side} {BASELINES[baseline]}{remark}."
 
 
 def _client_lines(scores: Scores, gains: Gains) -> list[str]:
     """Return how many clients gain over training alone, and who fares worst."""
     scored = np.isfinite(gains.gain).sum()
     gaining = (gains.gain > 0).sum()
+    if not scored:
+        return []
+    if not scores.has_records and np.isnan(gains.low).all():
+        return [f"{gaining:,} of {scored:,} clients score better than when training alone."]
     clearly_gaining = (gains.low > 0).sum()
     clearly_losing = (gains.high < 0).sum()
 

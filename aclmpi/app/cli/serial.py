@@ -95,7 +95,10 @@ def report_command(args: Namespace, console: Console) -> None:
     if len(runs) == 1:
         show_run(runs[0].path, console)
     else:
-        console.show_table(compare_runs(runs).table())
+        comparison = compare_runs(runs)
+        console.show_table(comparison.table())
+        for note in comparison.notes:
+            console.say(note)
     console.say(f"Open {out}")
 
 
@@ -103,13 +106,13 @@ def show_run(folder: Path, console: Console) -> None:
     """Show a finished run's closing table and privacy guarantee, and write any missing report."""
     from aclmpi.app.running.summary import ensure_report
     from aclmpi.reports.closing import closing_table
-    from aclmpi.reports.guarantee import guarantee
+    from aclmpi.reports.guarantee import state_guarantee
     from aclmpi.storage.stored import StoredRun
 
     ensure_report(folder)
     run = StoredRun(folder)
     console.show_table(closing_table(run))
-    for line in guarantee(run):
+    for line in state_guarantee(run).lines():
         console.say(line)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from aclmpi.app.serving.group_models import OwnWeights
 from aclmpi.app.serving.served_run import ServedRun
 from aclmpi.data.names import value_key
+from aclmpi.distributed.small_counts import merge_small_bins, round_small_counts
 from aclmpi.errors import InputError, listing
 
 # A client's own weights are fitted to so many of its examples at most.
@@ -17,7 +18,10 @@ MAX_FITTED = 5000
 
 
 class Newcomer:
-    """A new client's labelled examples, coded as the run's own were."""
+    """A new client's labelled examples, coded as the run's own were.
+
+    Under disclosure its label counts are rounded, as those of the run's own clients are.
+    """
 
     def __init__(self, served: ServedRun, path: Path, name: str) -> None:
         """Read the examples at `path`. Of a table with several clients, keep those of `name`."""
@@ -28,6 +32,15 @@ class Newcomer:
         own = _own_rows(examples.clients, name, path)
         if own is not None:
             x, y = x[own], y[own]
+        disclosure = served.run.config.disclosure
+        self._min_count = disclosure.min_count if disclosure else 1
+        if disclosure and len(x) < disclosure.min_count:
+            raise InputError(
+                f"'{name}' has fewer than {disclosure.min_count} examples, this run's "
+                "disclosure.min_count, so its record would describe single rows. Give more, or "
+                "use another client's model for predictions."
+            )
+        if own is not None:
             self.notes.append(f"Only the {own.sum():,} rows of '{name}' are used.")
 
         task = served.task
@@ -37,7 +50,9 @@ class Newcomer:
         self.rows = torch.arange(len(x))
         self.targets = torch.from_numpy(coded)
         self.strata = task.strata(coded)
-        self.label_counts = np.bincount(self.strata, minlength=task.stratum_count)
+        # Whatever is computed from the counts is stored too, so only the rounded ones are kept.
+        exact_counts = np.bincount(self.strata, minlength=task.stratum_count)
+        self.label_counts = round_small_counts(exact_counts, self._min_count)
         self._fitted_rows = self.rows[:: math.ceil(len(x) / MAX_FITTED)]
 
     def outputs(self, method: str, number: int) -> Tensor:
@@ -73,6 +88,7 @@ class Newcomer:
             records.append(task.records(outputs, self.targets[held_out]))
 
         own_errors = task.histogram(torch.cat(records).numpy())
+        own_errors = merge_small_bins(own_errors, self._min_count)
         everyones_errors = served.error_histograms(method).sum(axis=0)
         (margin,) = task.margins(own_errors[None], everyones_errors)
         return float(margin)

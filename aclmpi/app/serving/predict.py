@@ -17,6 +17,8 @@ from aclmpi.tasks.predictions import Predictions
 
 # The number in the `ClientModel` of a client that the run does not know.
 NO_MODEL = -1
+# Whose examples they are, if nobody says and the run has one model for all.
+ANY_CLIENT = "all clients"
 
 
 def predict(
@@ -68,6 +70,8 @@ def _name_each_row(
 ) -> list[str]:
     """Return whose model each example gets. Add a note if `client` overrules the rows' own."""
     if client is None:
+        if examples.clients is None and served.run.config.anonymous:
+            return [ANY_CLIENT] * len(examples.x)
         if examples.clients is None:
             choices = listing(served.run.clients, 10)
             raise InputError(f"Say whose model to use with --client, one of: {choices}.")
@@ -87,10 +91,11 @@ def _client_models(
 ) -> list[ClientModel]:
     """Return the model of each of these clients, and add a note on any unknown ones."""
     no_offsets = torch.zeros(served.task.width)
+    knows_names = not served.run.config.anonymous
     models = []
     unknown = []
     for name in names:
-        if allow_unknown and not served.find_client(name):
+        if allow_unknown and knows_names and not served.find_client(name):
             unknown.append(name)
             models.append(
                 ClientModel(number=NO_MODEL, place=0, offsets=no_offsets, margin=math.nan)
@@ -156,5 +161,5 @@ def _mixture_outputs(served: ServedRun, method: str, x: np.ndarray, rows: Tensor
         prior = served.label_prior(method, label_counts[number])
         return served.inference.outputs(module, x, rows) + prior
 
-    sizes = np.sum(label_counts, axis=1)
+    sizes = np.maximum(np.sum(label_counts, axis=1), 1)  # a rounded or noisy size may be 0
     return served.task.mix_outputs(map(outputs_of, numbers), sizes)  # one model at a time

@@ -68,8 +68,13 @@ class ServedRun:
         return self._names_by_key.get(self._key(client))
 
     def client_model(self, client: str, method: str) -> ClientModel:
-        """Return a client's model under a method. An unknown client is an InputError."""
+        """Return a client's model under a method. An unknown client is an InputError.
+
+        An anonymous run knows no names, and gives its one model to any.
+        """
         name = self.find_client(client)
+        if name is None and self.run.config.anonymous:
+            return self._model_of_trained_client(0, method)
         if name is None:
             advice = suggest(client, [*self.run.clients, *self.joined])
             raise InputError(

@@ -42,6 +42,11 @@ class ResultRow:
         """Return the mean score over clients at each seed."""
         return [Scores(run).mean(self.method, self.metric) for run in self.runs.values()]
 
+    def noise(self) -> float:
+        """Return the deviation of the privacy noise in a seed's mean, as a mean over the seeds."""
+        noises = [Scores(run).noise(self.method, self.metric) for run in self.runs.values()]
+        return float(np.mean(noises))
+
     def merits(self, seed: int) -> np.ndarray:
         """Return each client's score at one seed, negated if lower is better."""
         return Scores(self.runs[seed]).merits(self.method, self.metric)
@@ -106,12 +111,7 @@ def paired_seeds(ours: ResultRow, theirs: ResultRow) -> list[int]:
 def judge_claim(claim: Claim, rows: dict[str, ResultRow]) -> Verdict | None:
     """Return the verdict on a claim, or None if the finished runs cannot test it."""
     ours, theirs = rows[claim.method], rows[claim.against]
-    gains = []
-    for seed in paired_seeds(ours, theirs):
-        our_scores = Scores(ours.runs[seed])
-        our_records = our_scores.records(ours.method)
-        their_records = Scores(theirs.runs[seed]).records(theirs.method)
-        gains.append(paired_gains(ours.metric, our_records, their_records, our_scores.tests))
+    gains = [_mean_gain(ours, theirs, seed) for seed in paired_seeds(ours, theirs)]
     if not gains:
         return None
 
@@ -121,6 +121,40 @@ def judge_claim(claim: Claim, rows: dict[str, ResultRow]) -> Verdict | None:
     if np.isnan(leads).any() or np.isnan(margins).any():
         return None
     return verdict_over_seeds(leads, margins, within=claim.within)
+
+
+@dataclass(frozen=True)
+class _MeanGain:
+    mean: float
+    margin: float  # half the width of its 95% interval, or NaN
+
+
+def _mean_gain(ours: ResultRow, theirs: ResultRow, seed: int) -> _MeanGain:
+    """Return what one row gains over another at a seed, paired by example where that can be."""
+    metric = ours.metric
+    our_scores, their_scores = Scores(ours.runs[seed]), Scores(theirs.runs[seed])
+    if our_scores.has_records and their_scores.has_records:
+        our_records = our_scores.records(ours.method)
+        their_records = their_scores.records(theirs.method)
+        gains = paired_gains(metric, our_records, their_records, our_scores.tests)
+        return _MeanGain(gains.mean, gains.margin)
+
+    # Without records, the two means are taken as independent. That errs towards "within noise",
+    # since two methods tend to be right on the same examples.
+    difference = our_scores.mean(ours.method, metric) - their_scores.mean(theirs.method, metric)
+    our_margin = _margin_of_mean(our_scores, ours.method, metric)
+    their_margin = _margin_of_mean(their_scores, theirs.method, metric)
+    return _MeanGain(metric.sign * difference, math.hypot(our_margin, their_margin))
+
+
+def _margin_of_mean(scores: Scores, method: str, metric: Metric) -> float:
+    """Return the longer side of a mean's interval, which the metric's bounds may have cut."""
+    interval = scores.summary(method, metric)["interval"]
+    if interval is None:
+        return math.nan
+    low, high = interval
+    mean = scores.mean(method, metric)
+    return max(mean - low, high - mean)
 
 
 def verdict_over_seeds(leads: np.ndarray, margins: np.ndarray, *, within: float) -> Verdict:

@@ -13,6 +13,7 @@ from aclmpi.methods.registry import METHODS
 from aclmpi.reports.partners import draw_partners
 from aclmpi.reports.score_figures import draw_means
 from aclmpi.reports.table import Table
+from aclmpi.reports.wording import count_of
 from aclmpi.storage import layout
 from aclmpi.storage.files import explain_write_errors, file_lock, write_bytes
 from aclmpi.storage.spreadsheet import write_csv
@@ -97,6 +98,13 @@ def _provenance(study: Study, experiment: Experiment, rows: dict[str, ResultRow]
     text = f"`{shlex.join(command)}` took {minutes:,.1f} minutes on {machines}."
     if any(run.config.data.evaluate == "validation" for run in runs):
         text += " Scores are on validation data."
+    private_runs = sum(bool(run.config.privacy) for run in runs)
+    if private_runs:
+        text += (
+            f" Each of the {count_of(private_runs, 'private run')} spends an ε of its own, and on "
+            "the same data those add up. Noise is the standard deviation that privacy adds to one "
+            "seed's score."
+        )
     if experiment.shortened and experiment.entry.short:
         text += f" **Shortened** by `{' '.join(experiment.entry.short)}`."
     return text

@@ -6,6 +6,7 @@ import numpy as np
 
 from aclmpi.app.study.definition import Claim, ExperimentEntry
 from aclmpi.app.study.findings import ResultRow, judge_claim, paired_seeds
+from aclmpi.reports.guarantee import has_noisy_scores
 from aclmpi.reports.table import Table
 from aclmpi.reports.wording import training_unit
 
@@ -33,12 +34,20 @@ def _scores_table(rows: dict[str, ResultRow], published: dict[str, str]) -> Tabl
                 "Models": _model_counts(row),
                 "Budget": _budget(row),
                 score_header: row.metric.spread(row.means()) if row.runs else "did not run",
+                "Noise": _noise(row),
                 "Published": published.get(name, ""),
                 "Beat local": beat_local,
                 "Seeds": str(len(row.runs)),
             }
         )
     return Table.from_records(records).without_empty_columns()
+
+
+def _noise(row: ResultRow) -> str:
+    """Return the privacy noise in one seed's score, or nothing if the scores are exact."""
+    if not row.runs or not has_noisy_scores(row.first_run):
+        return ""
+    return row.metric.amount(row.noise())
 
 
 def _model_counts(row: ResultRow) -> str:
