@@ -71,9 +71,6 @@ class Console:
         text = "\n".join(line.rstrip() for line in captured.get().splitlines())
         print(f"\n{text}\n", flush=True)
 
-    def table(self, headers: list[str], rows: list[list[str]]) -> None:
-        self.show_table(Table(headers, rows))
-
     @contextmanager
     def progress(self, labels: dict[str, str]) -> Iterator[Advance]:
         """Show a progress bar for each of `labels`, and yield the function that advances them.

@@ -53,10 +53,6 @@ class Method:
     reads: tuple[str, ...] = ()  # keys or sections that few other methods have a use for
     preference: int = 0  # of a run's methods, the highest answers when none is named
 
-    @property
-    def rounds(self) -> bool:  # TRANSITION
-        return not self.training.follows_weights
-
     def outputs(self, name: str) -> tuple[str, ...]:
         """Return the names under which the method of this name is scored and stored."""
         return (name, *self.training.extra_outputs)

@@ -29,9 +29,8 @@ def group_rows(run: StoredRun, method: str) -> list[GroupRow]:
     groups = run.groups(method)
     by_falling_size = np.argsort(-np.bincount(groups), kind="stable")
     listed = np.sort(by_falling_size[:MAX_GROUPS_LISTED])
-    # The plan of a method that trains in rounds does not hold what its models came from.
     weights = None
-    if not method_of(method).rounds:
+    if method_of(method).training.follows_weights:  # otherwise its plan does not have them
         weights = run.model_weights(method, len(groups))
 
     rows = []

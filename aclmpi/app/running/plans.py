@@ -2,13 +2,10 @@
 
 from aclmpi.app.console import Console
 from aclmpi.app.running.setup import Setup
-from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.methods.jobs import make_plans
 from aclmpi.planning.plan import Plan, load_plans, save_plans
 from aclmpi.storage import layout
 from aclmpi.storage.folder import RunFolder
-
-STORED_PLANS = Label("the groups and weights that an earlier attempt planned", Content.STATISTIC)
 
 
 def load_or_make_plans(
@@ -21,7 +18,7 @@ def load_or_make_plans(
     """
     world = setup.everyone.world
     if world.on_root(lambda: folder.has(layout.PLAN)):
-        return world.aggregator.on_root(STORED_PLANS, lambda: load_plans(folder))
+        return world.on_root(lambda: load_plans(folder))
 
     statistics = setup.statistics(console.say)
     plans = make_plans(statistics)

@@ -35,7 +35,7 @@ from aclmpi.tasks.plugged import plugged_loss
 FAST_BF16 = Label("whether a rank's hardware computes in bf16", Content.PUBLIC)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Request:
     """What a command brings beside the config."""
 

@@ -16,7 +16,6 @@ from aclmpi.app.running.scoring import FinalScores, score_run
 from aclmpi.app.running.setup import Setup
 from aclmpi.app.running.summary import Results, remove_working_files, write_results
 from aclmpi.config import Config
-from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.signals import StopRequests
 from aclmpi.distributed.world import World
 from aclmpi.engine.recording.progress import PHASES, Progress
@@ -29,8 +28,6 @@ from aclmpi.storage import layout
 from aclmpi.storage.claiming import claim_folder
 from aclmpi.storage.folder import RunFolder
 from aclmpi.storage.resuming import check_same_run
-
-RESULTS = Label("a run's results, with each client's scores", Content.STATISTIC)
 
 
 def run(
@@ -60,7 +57,7 @@ def run(
         if world.on_root(lambda: folder.has(layout.RESULTS)):
             console.say(f"{out} is already finished.")
             world.on_root(lambda: remove_working_files(folder))
-            return world.aggregator.on_root(RESULTS, lambda: folder.read(layout.RESULTS))
+            return world.on_root(lambda: folder.read(layout.RESULTS))
 
         plans = load_or_make_plans(setup, folder, console, command="run")
         store_disclosures(setup.config, folder, world)
@@ -74,9 +71,8 @@ def run(
 
         scores = score_run(setup, folder, plans=plans, outcomes=training.outcomes)
         store_disclosures(setup.config, folder, world)
-        return world.aggregator.on_root(
-            RESULTS,
-            lambda: _finish(setup, training, folder, console, scores=scores, seconds=seconds),
+        return world.on_root(
+            lambda: _finish(setup, training, folder, console, scores=scores, seconds=seconds)
         )
 
 
@@ -196,9 +192,3 @@ def _seconds_by_phase(progress: Progress) -> dict[str, float]:
         seconds["train"] += unaccounted
         seconds["communication"] += unaccounted
     return seconds
-
-
-def stored_plans(
-    command: str, setup: Setup, folder: RunFolder, console: Console
-) -> dict[str, Plan]:
-    return load_or_make_plans(setup, folder, console, command=command)

@@ -106,23 +106,3 @@ def _processor_name() -> str:
         return platform.machine()
     line = re.search(r"^model name\s*: (?P<model>.+)", description, re.MULTILINE)
     return line["model"].strip() if line else platform.machine()
-
-
-grouping = grouping_entry
-
-
-def duration(seconds: float) -> str:
-    for unit, length in (("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.1f} {unit}"
-    return f"{seconds:.{int(seconds < 10)}f} s"
-
-
-def finish(
-    setup: Setup,
-    folder: RunFolder,
-    methods: dict[str, Any],
-    seconds: dict[str, float],
-    more: dict[str, Any],
-) -> dict[str, Any]:
-    return write_results(setup, folder, methods=methods, seconds=seconds, extra=more)

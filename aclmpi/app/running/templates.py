@@ -35,7 +35,8 @@ def build_templates(
     A network that a method, privacy or the memory cannot take is refused. Every rank must call it.
     """
     shape, task = encoding.input_shape, encoding.task
-    batch_on_a_rank = math.ceil(_largest_batch(config) / world.size)
+    largest_batch = max(method_of(name).training.batch_size(config) for name in config.methods)
+    batch_on_a_rank = math.ceil(largest_batch / world.size)
     templates = []
     for architecture in architectures(config):
         with world.agreement():
@@ -56,13 +57,6 @@ def build_templates(
             _copy_from_root(network, world)
         templates.append(network)
     return templates
-
-
-def _largest_batch(config: Config) -> int:
-    return max(
-        config.fed.batch if method_of(name).rounds else config.train.batch
-        for name in config.methods
-    )
 
 
 def _check_suits_run(
