@@ -94,8 +94,8 @@ class ServedRun:
 
     def label_prior(self, method: str, label_counts: np.ndarray) -> Tensor:
         """Return what a method adds to the outputs for a client with these counts."""
-        offsets = torch.from_numpy(self.task.offsets(label_counts))
-        return offsets if self.run.plans[method]["label_prior"] else torch.zeros_like(offsets)
+        strength = 1.0 if self.run.plans[method]["label_prior"] else 0.0
+        return torch.from_numpy(strength * self.task.offsets(label_counts))
 
     def error_histograms(self, method: str) -> np.ndarray:
         """Return each client's histogram of errors on held-out training examples."""
