@@ -27,6 +27,7 @@ OUTPUTS = (
     layout.SCALING,
     layout.RECORDS,
     layout.LEDGER,
+    layout.DISCLOSURES,
 )
 
 

@@ -90,8 +90,12 @@ class RunFolder:
     def model_weights(self, method: str, clients: int) -> csr_array:
         """Return the weight of each client's loss in each model, of shape (models, clients)."""
         parts = self.arrays(layout.PLAN_ARRAYS, f"{method}/model_weights/")
-        shape = (len(parts["indptr"]) - 1, clients)
-        return csr_array((parts["data"], parts["indices"], parts["indptr"]), shape=shape)
+        models = len(parts["indptr"]) - 1
+        if clients == 1:  # who has all the weight, also where migration made one of many
+            return csr_array(np.ones((models, 1)))
+        return csr_array(
+            (parts["data"], parts["indices"], parts["indptr"]), shape=(models, clients)
+        )
 
     def _read_arrays(self, name: str, prefix: str) -> dict[str, np.ndarray]:
         return read_arrays(self.path / name, prefix)

@@ -94,8 +94,7 @@ def _data_changes(stored: Record, current: Record) -> list[str]:
         return changes
 
     # Last, since a table's scales are shared: one changed cell changes every client's digest.
-    known = {name: digest for name, digest in stored_digests.items() if digest is not None}
-    changed = [name for name, digest in known.items() if digest != digests[name]]
+    changed = [name for name, digest in stored_digests.items() if digest != digests[name]]
     return [f"the data of client '{name}' changed" for name in changed]
 
 

@@ -2,7 +2,7 @@
 
 scores.npz has the first column of each method's records. records.npz has the other columns, each
 client's histogram of errors, and which examples belong to one subject. A run under `privacy` or
-`disclosure` keeps only the histograms, and has its gains in results.json.
+`disclosure` keeps only the histograms.
 """
 
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from aclmpi.storage import layout
 from aclmpi.storage.files import missing_or_damaged
 from aclmpi.storage.folder import RunFolder
 from aclmpi.storage.stored import StoredRun
-from aclmpi.tasks.gains import Gains, paired_gains
+from aclmpi.tasks.gains import Gains, paired_gains, unpaired_gains
 from aclmpi.tasks.metrics import Metric, TestSet, summary
 from aclmpi.tasks.registry import stored_task
 from aclmpi.tasks.task import Task
@@ -77,6 +77,7 @@ def store_errors_only(folder: RunFolder, methods: dict[str, Scored]) -> None:
     """Write each method's histograms, for a run that keeps nothing of any single example."""
     arrays = {f"{method}/errors": scored.errors for method, scored in methods.items()}
     folder.write_arrays(layout.RECORDS, arrays)
+    (folder.path / layout.SCORES).unlink(missing_ok=True)  # which would belong to other records
 
 
 def _with_margins(task: Task, scored: Scored, tests: TestSet) -> np.ndarray:
@@ -111,7 +112,8 @@ class Scores:
     @cached_property
     def tests(self) -> TestSet:
         """How the test examples divide into clients and subjects, as far as the run says."""
-        sizes = np.array(self.run.record["test_sizes"])
+        # A private run learns its noisy sizes only with its scores.
+        sizes = np.array(self.run.results.get("test_sizes", self.run.record["test_sizes"]))
         if not self.has_records:
             return TestSet(sizes)
         return TestSet(sizes, self.run.array(layout.RECORDS, "subjects"))
@@ -126,12 +128,11 @@ class Scores:
 
     def noise(self, method: str, metric: Metric) -> float:
         """Return the deviation of the privacy noise in `mean`: 0 for an exact one, or NaN."""
-        return _number(self.summary(method, metric).get("noise", 0.0))
+        return _number(self._noise(method, metric)["mean"])
 
     def client_noises(self, method: str, metric: Metric) -> np.ndarray:
         """Return the deviation of the privacy noise in each client's value, as `noise` does."""
-        exact = [0.0] * len(self.run.clients)
-        return np.array(self.summary(method, metric).get("noises", exact), float)
+        return np.array(self._noise(method, metric)["per_client"], float)
 
     def merits(self, method: str, metric: Metric) -> np.ndarray:
         """Return each client's value, negated if lower is better, and NaN where it has none."""
@@ -158,16 +159,18 @@ class Scores:
         return self._records[method]
 
     def gains(self, method: str, over: str) -> Gains:
-        """Return what each client gains by `method` over another, in the leading metric.
-
-        Without records, only the gains over the BASELINES have intervals.
-        """
+        """Return what each client gains by `method` over another, in the leading metric."""
         if self.has_records:
             return paired_gains(self.lead, self.records(method), self.records(over), self.tests)
         stored = self.run.methods[method].get("gains", {})
         if over in stored:
             return _stored_gains(stored[over])
-        return unpaired_gains(self.merits(method, self.lead), self.merits(over, self.lead))
+        ours, theirs = self.summary(method, self.lead), self.summary(over, self.lead)
+        return gains_from_summaries(self.lead, ours, theirs)
+
+    def _noise(self, method: str, metric: Metric) -> dict[str, Any]:
+        exact = {"mean": 0.0, "per_client": [0.0] * len(self.run.clients)}
+        return self.summary(method, metric).get("noise", exact)
 
     def _read(self, name: str, key: str) -> np.ndarray:
         array = self.run.array(name, key)
@@ -176,9 +179,18 @@ class Scores:
         return array
 
 
-def unpaired_gains(ours: np.ndarray, theirs: np.ndarray) -> Gains:
-    """Return the differences of two methods' `Scores.merits`, as gains without intervals."""
-    gain = ours - theirs
+def gains_from_summaries(
+    metric: Metric, ours: Mapping[str, Any], theirs: Mapping[str, Any]
+) -> Gains:
+    """Return what one method gains over another, from their `Scores.summary` alone.
+
+    Noisy scores give intervals. Exact ones give none, since their errors would have to be paired.
+    """
+    if "noise" in ours and "noise" in theirs:
+        return unpaired_gains(metric, ours, theirs)
+    gain = metric.sign * (
+        np.array(ours["per_client"], float) - np.array(theirs["per_client"], float)
+    )
     known = gain[np.isfinite(gain)]
     unknown = np.full(len(gain), np.nan)
     mean = float(known.mean()) if len(known) else np.nan

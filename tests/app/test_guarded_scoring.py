@@ -118,3 +118,21 @@ def test_a_blend_of_numbers_is_scored_as_it_predicts_and_keeps_no_small_count():
         counts = np.load("r/records.npz")[f"{method}/errors"]
         assert counts.any() and counts[counts > 0].min() >= 5
     assert not Path("r/test_rows.csv").exists()
+
+
+def test_a_private_runs_noisy_scores_are_near_those_of_its_predictions(arrays):
+    privacy = {"epsilon": 500, "schema": {"x": [-6, 6], "y": ["0", "1", "2"]}}
+    config = {"methods": ["local", "centralized"], "model": "own_models:plain", "privacy": privacy}
+    results = aclmpi.run(arrays | config | {"train": {"steps": 8, "lr": 0.1}}, "r")
+    scores = Scores(StoredRun("r"))
+    for method, entry in results["methods"].items():
+        noises = scores.client_noises(method, scores.first)
+        assert ((noises > 0) & (noises < 0.02)).all()
+        for client, name in enumerate(results["clients"]):
+            answers = aclmpi.predict("r", f"clients/{name}.npz", name, method).labels
+            truth = np.load(f"clients/{name}.npz")["y_test"].astype(str)
+            accuracy = np.mean(np.array(answers, str) == truth)
+            assert entry["per_client"][client] == pytest.approx(accuracy, abs=6 * noises[client])
+    assert np.isfinite(scores.gains("centralized", "local").margin)
+    assert scores.tests.sizes == pytest.approx([100] * 6, abs=10)
+    assert not Path("r/scores.npz").exists()

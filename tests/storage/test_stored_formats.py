@@ -193,3 +193,18 @@ def test_an_earlier_private_run_warns_and_works_without_the_files_that_it_names(
     predicts("finished", "t.csv", "expected.csv")
     assert main(["report", "finished"]) == 0
     assert "gives away more than" in Path("finished/report.html").read_text()
+
+
+def test_a_run_that_named_its_protected_clients_opens_and_resumes_as_one_client():
+    unpack("format-3-clients")
+    expected = pd.read_csv("expected.csv")
+    found = aclmpi.predict("finished", "t.csv").to_frame()
+    for column in ("prediction", "lower", "upper"):
+        assert found[column].tolist() == pytest.approx(expected[column].tolist(), rel=1e-5)
+    assert main(["report", "finished"]) == 0
+    assert "North" not in Path("finished/report.html").read_text()
+
+    resumed = aclmpi.run("config.yaml", "interrupted", resume=True)
+    assert resumed["clients"] == ["all clients"]
+    assert 7.9 < resumed["privacy"]["epsilon"][0] <= 8
+    assert aclmpi.predict("interrupted", "t.csv").to_frame().prediction.notna().all()

@@ -122,12 +122,26 @@ class HandedMethod:
         for numbers in self._method.batches():
             self._states |= hand_out(self._method, numbers, self._setup, folder)
 
-    def outputs(self, client: int, x: Tensor) -> Tensor:
-        """Return the outputs for some of a client's examples as stored, with its label prior."""
+    def outputs(self, x: Tensor, clients: Tensor) -> Tensor:
+        """Return the outputs for stored examples of these `clients`, with their label priors.
+
+        Each row of the result depends on its own example alone. A network that is not built in
+        might mix the examples of a batch, so it gets them one by one.
+        """
+        outputs = torch.zeros(len(x), self._setup.data.task.width, device=self._setup.data.device)
+        for client in clients.unique().tolist():
+            model = self._model_of(client)
+            (rows,) = torch.nonzero(clients == client, as_tuple=True)
+            batches = [rows] if self._setup.architectures.built_in else rows.split(1)
+            for batch in batches:
+                outputs[batch] = model.outputs(client, x[batch])
+        return outputs
+
+    def _model_of(self, client: int) -> HandedModel:
         number = int(self._method.groups[client])
         if self._built is None or self._built.number != number:
             self._built = HandedModel(self._method, number, self._states[number], self._setup)
-        return self._built.outputs(client, x)
+        return self._built
 
 
 def _with_state(template: nn.Module, state: State) -> nn.Module:

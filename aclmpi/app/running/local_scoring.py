@@ -23,11 +23,13 @@ from aclmpi.tasks.client_summaries import (
     summarise_gain,
     summarise_metric,
 )
+from aclmpi.tasks.histograms import pooled_values, summed_weights
 from aclmpi.tasks.metrics import Metric
 from aclmpi.tasks.scores import BASELINES, leading_metric
 
 CLIENT_METRICS = Label("each client's test scores, with their intervals", Content.STATISTIC)
 CLIENT_GAINS = Label("each client's gain over a baseline, with its interval", Content.STATISTIC)
+SCORE_SUMS = Label("sums over test examples, for the pooled scores", Content.STATISTIC)
 
 OwnRecords = dict[int, ClientRecords]  # by client, of those that this rank scores
 
@@ -102,7 +104,7 @@ def _client_records(model: HandedModel, slot: int, margin: float, setup: Setup) 
 
 def _metric_entries(own: OwnRecords, setup: Setup) -> dict[str, Any]:
     """Return every metric's entry for one method. Every rank must call it."""
-    pooled: dict[str, float | None] = {}  # POOLED
+    pooled = _pooled_values(own, setup)
     entries = {}
     for metric in setup.data.task.metrics:
         summaries = {}
@@ -111,6 +113,19 @@ def _metric_entries(own: OwnRecords, setup: Setup) -> dict[str, Any]:
         clients = _collect(CLIENT_METRICS, summaries, setup)
         entries[metric.name] = metric_entry(metric, clients, pooled=pooled.get(metric.name))
     return entries
+
+
+def _pooled_values(own: OwnRecords, setup: Setup) -> dict[str, float]:
+    """Return the metrics of all scored clients' examples together. Every rank must call it.
+
+    Only their histograms' sums travel. A metric that does not follow from those is left out.
+    """
+    task, aggregator = setup.data.task, setup.everyone.world.aggregator
+    histograms = task.score_histograms(exact=True)
+    sums = np.zeros(sum(histogram.cell_count for histogram in histograms))
+    for client in sorted(own):
+        sums += summed_weights(histograms, own[client].records)
+    return pooled_values(histograms, aggregator.sum(SCORE_SUMS, sums))
 
 
 def _gains_entry(

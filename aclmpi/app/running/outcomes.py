@@ -23,7 +23,7 @@ from aclmpi.storage import layout
 from aclmpi.storage.folder import RunFolder
 from aclmpi.storage.spreadsheet import write_csv
 from aclmpi.tasks.metrics import TestSet
-from aclmpi.tasks.scores import Scored, results_of, store_errors_only, store_scores
+from aclmpi.tasks.scores import Scored, results_of, store_scores
 
 TEST_SUBJECTS = Label("which test examples belong to the same subject", Content.PER_ROW)
 TEST_ROWS = Label("the lines or files that were held out for testing", Content.PER_ROW)
@@ -31,8 +31,6 @@ TEST_ROWS = Label("the lines or files that were held out for testing", Content.P
 # A progress bar stops here until its job's models are stored.
 NEARLY_DONE = 0.999
 CURVE_DECIMALS = 5
-# The keys of a method's results that have a value for each client.
-PER_CLIENT_KEYS = ("per_client", "intervals")
 
 Curves = dict[str, list[tuple[int, float]]]  # by name, pairs of step and value
 
@@ -61,7 +59,6 @@ class Outcomes:
         self._advance = advance
         self._tests = tests
         self._task = setup.data.task
-        self._anonymous = setup.config.anonymous
         self._has_records = collects_records(setup.everyone.world)
         self._scores_in_training = setup.everyone.world.aggregator.permits(MEAN_TEST_SCORES)
         self._logs: dict[str, Log] = {}
@@ -114,10 +111,7 @@ class Outcomes:
     def store(self, names: list[str]) -> dict[str, dict[str, Any]]:
         """Write the records of these methods, and return their results by every metric."""
         scored = {name: self.scored[name] for name in names}
-        if self._anonymous:
-            store_errors_only(self.folder, scored)
-        else:
-            store_scores(self.folder, self._task, scored, self._tests)
+        store_scores(self.folder, self._task, scored, self._tests)
         return {
             name: self.methods[name] | self._results(scored[name], every_metric=True)
             for name in names
@@ -139,14 +133,10 @@ class Outcomes:
         return curves
 
     def _results(self, scored: Scored, *, every_metric: bool) -> dict[str, Any]:
-        """Return a method's scores for results.json. An anonymous run has none for a client."""
+        """Return a method's scores for results.json. Without records, they come later."""
         if not self._has_records:
             return {"metrics": {}}
-        results = results_of(self._task, scored, self._tests, every_metric=every_metric)
-        if self._anonymous:
-            for entry in (results, *results["metrics"].values()):
-                _blank_per_client_values(entry)
-        return results
+        return results_of(self._task, scored, self._tests, every_metric=every_metric)
 
 
 def _points(steps: list[int], values: np.ndarray) -> list[tuple[int, float]]:
@@ -158,12 +148,6 @@ def _up_to(last_step: int, curves: Curves) -> Curves:
     for name, points in curves.items():
         shortened[name] = [(step, value) for step, value in points if step <= last_step]
     return shortened
-
-
-def _blank_per_client_values(entry: dict[str, Any]) -> None:
-    for key in PER_CLIENT_KEYS:
-        if key in entry:
-            entry[key] = [None] * len(entry[key])
 
 
 def collects_records(world: World) -> bool:

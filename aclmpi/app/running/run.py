@@ -173,7 +173,7 @@ def _finish(
         folder,
         methods=scores.methods,
         seconds={"total": progress.seconds + scores.seconds, **seconds, **by_phase},
-        extra={"metric": scores.lead_metric, "schedule": training.schedule_entry},
+        extra={**scores.run_entries, "schedule": training.schedule_entry},
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from aclmpi.app.running.handout import TrainedMethod
+from aclmpi.app.running.handout import HandedMethod, TrainedMethod
 from aclmpi.app.running.local_scoring import score_locally
 from aclmpi.app.running.outcomes import Outcomes, collects_records, store_test_rows
 from aclmpi.app.running.preparation import Setup
@@ -21,6 +21,7 @@ from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.engine.recording.coordinator import MODEL_NUMBERS
 from aclmpi.methods.partial.pooling import split_plans
 from aclmpi.planning.plan import Plan
+from aclmpi.privacy.scores import NoisyScores, noisy_scores
 from aclmpi.storage.folder import RunFolder
 from aclmpi.tasks.scores import leading_metric, margins, store_errors_only
 
@@ -32,9 +33,9 @@ class FinalScores:
     """What scoring adds to results.json."""
 
     methods: dict[str, dict[str, Any]]  # each one's whole entry
-    lead_metric: str
+    run_entries: dict[str, Any]  # at the top level
     notes: list[str]
-    seconds: float  # spent on computing outputs since training ended
+    seconds: float = 0.0  # spent on computing outputs since training ended
 
 
 def score_run(
@@ -59,7 +60,7 @@ def _score_from_records(
             return None
         methods = outcomes.store(names)
         notes = check_served(setup, folder, _results_so_far(setup, methods), outcomes.scored)
-        return _final_scores(setup, methods, notes=notes, seconds=0.0)
+        return FinalScores(methods=methods, run_entries=_lead_entry(setup, methods), notes=notes)
 
 
 def _score_where_the_rows_are(
@@ -69,7 +70,7 @@ def _score_where_the_rows_are(
     methods = world.aggregator.on_root(MODEL_NUMBERS, partial(_trained_methods, plans, outcomes))
     by_method = world.aggregator.on_root(MARGINS, partial(_margins, setup, outcomes))
 
-    # Before the scores, which a private run can release only once.
+    # Before the scores, so that a private run does not spend their budget on models that fail.
     notes = []
     with world.agreement():
         if world.is_root:
@@ -78,7 +79,13 @@ def _score_where_the_rows_are(
             notes = check_served_without_rows(setup, folder, results, methods)
 
     began = time.perf_counter()
-    scores = score_locally(methods, by_method, setup, folder)  # PRIVATE
+    noisy_test_sizes = None
+    if setup.data.vault:
+        released = _release_noisy_scores(methods, by_method, setup, folder)
+        scores = {name: {"metrics": metrics} for name, metrics in released.summaries.items()}
+        noisy_test_sizes = released.test_sizes.tolist()
+    else:
+        scores = score_locally(methods, by_method, setup, folder)
     seconds = time.perf_counter() - began
     if not world.is_root:
         return None
@@ -87,7 +94,26 @@ def _score_where_the_rows_are(
     for name in plans:
         headline = setup.data.task.headline_results(scores[name]["metrics"])
         entries[name] = headline | outcomes.methods[name] | scores[name]
-    return _final_scores(setup, entries, notes=notes, seconds=seconds)
+    run_entries = _lead_entry(setup, entries)
+    if noisy_test_sizes is not None:
+        run_entries["test_sizes"] = noisy_test_sizes
+    return FinalScores(methods=entries, run_entries=run_entries, notes=notes, seconds=seconds)
+
+
+def _release_noisy_scores(
+    methods: list[TrainedMethod],
+    margins_by_method: dict[str, np.ndarray],
+    setup: Setup,
+    folder: RunFolder,
+) -> NoisyScores:
+    """Have the vault score each method on its test rows. Every rank must call it."""
+    assert setup.data.vault
+    outputs = {}
+    for method in methods:
+        handed = HandedMethod(method, setup)
+        handed.receive(folder)
+        outputs[method.name] = handed.outputs
+    return noisy_scores(setup.data.vault, setup.data.task, outputs, margins_by_method)
 
 
 def _trained_methods(plans: Mapping[str, Plan], outcomes: Outcomes) -> list[TrainedMethod]:
@@ -115,8 +141,7 @@ def _results_so_far(setup: Setup, methods: dict[str, dict[str, Any]]) -> dict[st
     return {"task": setup.data.task.name, "clients": clients, "methods": methods}
 
 
-def _final_scores(
-    setup: Setup, methods: dict[str, dict[str, Any]], *, notes: list[str], seconds: float
-) -> FinalScores:
+def _lead_entry(setup: Setup, methods: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Return the entry of results.json that names the metric by which the report judges."""
     lead = leading_metric(setup.data.task, setup.data.federation.label_counts, methods)
-    return FinalScores(methods=methods, lead_metric=lead.name, notes=notes, seconds=seconds)
+    return {"metric": lead.name}

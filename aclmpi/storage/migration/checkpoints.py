@@ -9,6 +9,7 @@ import numpy as np
 from aclmpi.storage import layout
 from aclmpi.storage.migration.arrays import empty_histograms, unknown_columns
 from aclmpi.storage.migration.documents import Neighbours
+from aclmpi.storage.migration.private import protects_clients
 
 CHECKPOINT_FORMAT = 4
 
@@ -67,13 +68,23 @@ def _from_2(content: CheckpointContent, folder: Neighbours) -> None:
 
 
 def _from_3(content: CheckpointContent, folder: Neighbours) -> None:
-    """Format 3 still named two arrays for classes.
+    """Format 3 still named two arrays for classes, and kept a private run's exact scores.
 
     Its snapshots also repeat a model's frozen tensors, and load as they are.
     """
-    for method in content.state["outcomes"]:
-        content.arrays[f"{method}/records"] = content.arrays.pop(f"{method}/hits")
-        content.arrays[f"{method}/scores"] = content.arrays.pop(f"{method}/accuracies")
+    record = folder.read(layout.RECORD)
+    arrays = content.arrays
+    for method, outcome in content.state["outcomes"].items():
+        records = arrays.pop(f"{method}/hits")
+        scores = arrays.pop(f"{method}/accuracies")
+        if record["config"].get("privacy"):
+            records = records[:0]
+            scores = np.zeros_like(scores)
+        if protects_clients(record):  # who become one
+            arrays[f"{method}/errors"] = arrays[f"{method}/errors"][:1]
+            outcome["groups"] = None
+        arrays[f"{method}/records"] = records
+        arrays[f"{method}/scores"] = scores
 
 
 # By format, the step to the next one.

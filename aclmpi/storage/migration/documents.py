@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from aclmpi.storage import layout
-from aclmpi.storage.migration.private import migrate_private_record
+from aclmpi.storage.migration import private
 
 FORMAT = 3
 
@@ -92,7 +92,7 @@ def _record_from_2(record: Document, folder: Neighbours) -> None:
 
     record["warnings"] = []
     if config.get("privacy"):
-        migrate_private_record(record)
+        private.migrate_private_record(record)
 
 
 def _implied_settings(config: Document) -> dict[str, Document]:
@@ -104,8 +104,31 @@ def _implied_settings(config: Document) -> dict[str, Document]:
         implied["data"] = {"min_count": 1}
     privacy = config.get("privacy")
     if privacy:
-        implied["privacy"] = {"trust": "ranks" if privacy["unit"] == "client" else "host"}
+        implied["privacy"] = {"trust": private.trust_of(privacy["unit"])}
     return implied
+
+
+def _results_from_2(results: Document, folder: Neighbours) -> None:
+    """Format 2 did not protect test rows, and named the clients that it protected."""
+    if "privacy" not in results:
+        return
+    private.migrate_ledger(results["privacy"])
+    if results["privacy"]["unit"] == "client":
+        private.merge_clients_of_results(results)
+
+
+def _plan_from_2(plan: Document, folder: Neighbours) -> None:
+    """Format 2 had an entry for each client, even where clients were protected."""
+    if private.protects_clients(folder.read(layout.RECORD)):
+        for method in plan["methods"].values():
+            method["groups"] = [0]
+
+
+def _ledger_from_2(ledger: Document, folder: Neighbours) -> None:
+    """Format 2 split the rows by the public seed, and kept no released values."""
+    private.migrate_ledger(ledger)
+    ledger["splits"] = []
+    ledger["kept"] = {}
 
 
 def _joined_from_2(client: Document, folder: Neighbours) -> None:
@@ -117,5 +140,11 @@ def _joined_from_2(client: Document, folder: Neighbours) -> None:
 # By format and file, the step to the next format. A file that has none did not change.
 STEPS: dict[int, dict[str, Callable[[Document, Neighbours], None]]] = {
     1: {layout.RECORD: _record_from_1, layout.RESULTS: _results_from_1},
-    2: {layout.RECORD: _record_from_2, layout.JOINED: _joined_from_2},
+    2: {
+        layout.RECORD: _record_from_2,
+        layout.RESULTS: _results_from_2,
+        layout.PLAN: _plan_from_2,
+        layout.LEDGER: _ledger_from_2,
+        layout.JOINED: _joined_from_2,
+    },
 }
