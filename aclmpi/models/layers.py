@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from aclmpi.errors import InputError, suggest
-from aclmpi.models.scopes import head_places as head_places  # TEMPORARY
 
 
 def representation(model: nn.Module, x: Tensor, layer: str | None = None) -> Tensor:

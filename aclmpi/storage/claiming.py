@@ -45,18 +45,18 @@ def default_path(stem: str, *, resume: bool) -> Path:
 
 
 @contextlib.contextmanager
-def claim_folder(path: Path, resume: bool, world: World) -> Iterator[RunFolder]:
+def claim_folder(path: Path, *, resume: bool, world: World) -> Iterator[RunFolder]:
     """Hold `path` for this job alone. If the job begins no run there, no new folder remains.
 
     Every rank must call it. Only rank 0 touches the folder, so other hosts need not see it.
     """
     with contextlib.ExitStack() as stack:
-        world.on_root(lambda: stack.enter_context(_claim(path, resume)))
+        world.on_root(lambda: stack.enter_context(_claim(path, resume=resume)))
         yield RunFolder(path)
 
 
 @contextlib.contextmanager
-def _claim(path: Path, resume: bool) -> Iterator[None]:
+def _claim(path: Path, *, resume: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with explain_write_errors(path):
             created = _create_folders(path)
@@ -67,7 +67,7 @@ def _claim(path: Path, resume: bool) -> Iterator[None]:
                     f"Another job is using {path}. Wait for it to end, or choose another --out."
                 ) from None
         stack.callback(_remove_if_unused, path, created)
-        _check_nothing_is_overwritten(path, resume)
+        _check_nothing_is_overwritten(path, resume=resume)
         yield
 
 
@@ -85,7 +85,7 @@ def _holds_run(path: Path) -> bool:
     return (path / layout.RECORD).exists() or (path / layout.LEDGER).exists()
 
 
-def _check_nothing_is_overwritten(path: Path, resume: bool) -> None:
+def _check_nothing_is_overwritten(path: Path, *, resume: bool) -> None:
     found = [name for name in OUTPUTS if (path / name).exists()]
     if not found:
         return

@@ -141,14 +141,3 @@ def _names_a_format(document: object) -> bool:
         return False
     number = document.get("format")
     return isinstance(number, int) and number >= 1
-
-
-LEDGER = layout.LEDGER  # TEMPORARY
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY
-    from aclmpi.storage import claiming
-
-    if name == "claim_folder":
-        return claiming.claim_folder
-    raise AttributeError(name)

@@ -63,7 +63,12 @@ class Coordinator:
     mail: Mailbox
 
     def __init__(
-        self, world: World, recorder: Recorder | None, stop: StopRequests, checkpoint_seconds: float
+        self,
+        world: World,
+        recorder: Recorder | None,
+        *,
+        stop: StopRequests,
+        checkpoint_seconds: float,
     ) -> None:
         """Rank 0 has the `recorder`, and the other ranks have None."""
         self.world = world
