@@ -164,6 +164,3 @@ def check_client_count(count: int) -> None:
             f"There are {count:,} clients and the limit is {MAX_CLIENTS:,}. "
             "Merge small clients, or run on a part of them."
         )
-
-
-Tested = TestOrigin  # TRANSITION

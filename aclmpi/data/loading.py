@@ -27,6 +27,7 @@ def load_federation(
     config: DataConfig,
     seed: int,
     world: World,
+    *,
     fixed: bool = False,
     backbone: Backbone | None = None,
 ) -> Federation:
@@ -42,6 +43,7 @@ def load_clients(
     config: DataConfig,
     seed: int,
     world: World,
+    *,
     backbone: Backbone | None = None,
     schema: Schema | None = None,
     private: bool = False,
@@ -77,7 +79,7 @@ def load_clients(
 
 
 def read_new(
-    path: Path, config: DataConfig, encoding: Encoding, labelled: bool, backbone: Backbone | None
+    path: Path, config: DataConfig, encoding: Encoding, *, labelled: bool, backbone: Backbone | None
 ) -> NewData:
     """Read further examples as a finished run read its own; with their targets if `labelled`."""
     source = _import_source(config)

@@ -137,14 +137,6 @@ class Backbone:
             return "a"
         return np.zeros((self.framing.side, self.framing.side, 3), np.uint8)
 
-    @classmethod
-    def of_run(cls, stored: dict[str, Any]) -> "Backbone":  # TRANSITION
-        return reload_backbone(stored)
-
-    @classmethod
-    def for_config(cls, config: Any, world: World, device: Any) -> "Backbone":  # TRANSITION
-        return load_backbone(config.model.backbone, config.data, world, device)
-
 
 def load_backbone(name: str, config: DataConfig, world: World, device: torch.device) -> Backbone:
     """Return the named backbone, set up for this data. Every rank must call it."""

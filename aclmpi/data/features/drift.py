@@ -198,6 +198,3 @@ def _out_of_range(widths_beyond: np.ndarray) -> np.ndarray:
 
 def _round_to_digits(value: float, significant_digits: int) -> float:
     return float(f"{value:.{significant_digits}g}")
-
-
-unlike_training = drift_warnings  # TRANSITION

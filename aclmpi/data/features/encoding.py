@@ -1,7 +1,7 @@
 """How stored examples become a model's inputs: fitted once, stored, and used again in serving."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -28,9 +28,6 @@ class NewData:
     ids: list[Any]  # which of those each example is
     clients: np.ndarray | None = None  # the name of each example's client, if the file says
     notes: Sequence[str] = ()  # for the user
-
-    def _replace(self, **changes: Any) -> "NewData":  # TRANSITION
-        return replace(self, **changes)
 
 
 @dataclass(frozen=True)
