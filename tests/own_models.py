@@ -208,3 +208,7 @@ class Branching(nn.Linear):
 
     def forward(self, x):
         return super().forward(x if x.abs().max() < 100 else x / 100)
+
+
+def with_dropout(shape, classes):
+    return nn.Sequential(nn.Linear(shape[0], 16), nn.Dropout(0.5), nn.Linear(16, classes))

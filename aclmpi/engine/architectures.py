@@ -21,7 +21,7 @@ MIN_STACK = 3
 MAX_STACK = 64
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Architectures:
     """A run's architectures. Other code names one by its place in `templates`."""
 

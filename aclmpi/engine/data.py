@@ -58,6 +58,7 @@ class ClientData:
         federation: Federation,
         task: Task,
         device: torch.device,
+        *,
         channels_last: bool,
         augment: Sequence[str] = (),
         loss: Loss | None = None,
@@ -76,6 +77,18 @@ class ClientData:
         if augment:
             self.draws += augmentation.DRAWS
         self._upload()
+
+    def with_federation(self, federation: Federation) -> "ClientData":
+        """Return the data of other clients, which are prepared and trained on as these are."""
+        return ClientData(
+            federation,
+            self.task,
+            self.device,
+            channels_last=self.channels_last,
+            augment=self.augment,
+            loss=self.loss,
+            vault=self.vault,
+        )
 
     def borrow(self, clients: np.ndarray) -> None:
         """Read those of `clients` that this rank does not hold yet. Row numbers then change."""

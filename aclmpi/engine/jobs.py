@@ -120,7 +120,8 @@ class Output:
     groups: np.ndarray  # each client's model number
     model_of: Callable[[int], nn.Module]  # by client; a call may overwrite the last one's model
     unused: Mapping[int, nn.Module | State] = field(default_factory=dict)  # of no client, to store
-    errors: np.ndarray | None = None  # every client's histogram, if none is held out to give one
+    # Under privacy nothing is held out, and every client has this histogram of errors.
+    noisy_errors: np.ndarray | None = None
 
 
 class Work(Protocol):

@@ -167,12 +167,9 @@ class Loop:
         with self._time_phase("evaluate", team):
             outputs = dict(zip(work.job.outputs, work.outputs(), strict=True))
             for name, output in outputs.items():
-                records = dict(score(output, work.clients, self._data, work.job.label_prior))
-                self._tally.scores.append((name, point, self._part_of_mean_score(records)))
-                if is_final:
-                    self._tally.records += [(name, c, own) for c, own in records.items()]
-                    histograms = self._error_histograms(work, output)
-                    self._tally.errors += [(name, c, own) for c, own in histograms.items()]
+                self._score_test_examples(work, name, output, point=point, is_final=is_final)
+                if is_final and self._data.task.bins:  # the task makes intervals from errors
+                    self._count_errors(work, name, output)
         if not is_final:
             return
         with self._time_phase("store", team):
@@ -181,22 +178,35 @@ class Loop:
                 if work.job.kind.reports_groups and team.world.is_root:
                     self._tally.groups[name] = output.groups.tolist()
 
-    def _part_of_mean_score(self, records: dict[int, np.ndarray]) -> float:
-        """Return what these clients add to all clients' mean of a record's first value."""
-        scored_clients = np.count_nonzero(self._data.federation.test_sizes)
-        means = [float(own[:, 0].mean(dtype=np.float64)) for own in records.values()]
-        return float(sum(means) / scored_clients)
+    def _score_test_examples(
+        self, work: Work, name: str, output: Output, *, point: int, is_final: bool
+    ) -> None:
+        """Tally what this rank's clients add to a point of the curve, and their final records.
 
-    def _error_histograms(self, work: Work, output: Output) -> dict[int, np.ndarray]:
-        """Return each client's histogram of errors, if the task makes intervals from them."""
-        task = self._data.task
-        if not task.bins:
-            return {}
-        if output.errors is not None:
-            return dict.fromkeys(work.clients.tolist(), output.errors)
+        The curve is the mean over clients of a record's first value. It leaves out a client with
+        too few test examples to be shown, and under privacy there are none.
+        """
+        is_scored = self._data.federation.shown_test_sizes > 0
+        clients = work.clients[is_scored[work.clients]]
+        if len(clients) == 0:
+            return
+        means = []
+        for client, records in score(output, clients, self._data, work.job.label_prior):
+            means.append(float(records[:, 0].mean(dtype=np.float64)))
+            if is_final:
+                self._tally.records.append((name, client, records))
+        self._tally.scores.append((name, point, float(sum(means) / np.count_nonzero(is_scored))))
+
+    def _count_errors(self, work: Work, name: str, output: Output) -> None:
+        """Tally each client's histogram of its errors on held-out training examples."""
+        if output.noisy_errors is not None:
+            for client in work.clients.tolist():
+                self._tally.noisy_errors.append((name, client, output.noisy_errors))
+            return
         job = work.job
         held_out = score(output, work.clients, self._data, job.label_prior, held=job.held_by(0))
-        return {client: task.histogram(records) for client, records in held_out}
+        for client, records in held_out:
+            self._tally.errors.append((name, client, self._data.task.histogram(records)))
 
     def _send_models(self, name: str, output: Output, clients: np.ndarray) -> None:
         """Mail finished models to rank 0. Each comes from the rank that scores its first client."""

@@ -59,6 +59,7 @@ def train(
     workload: Workload,
     data: ClientData,
     everyone: Team,
+    *,
     folder: RunFolder,
     recorder: Recorder | None,
     stop: StopRequests,
@@ -89,6 +90,8 @@ def train(
         if not schedule.stages:
             coordinator.meet()
         loop.usage.bytes_sent += coordinator.mail.bytes_sent
+    if workload.config.guards_rows:  # the count of examples would give away clients' exact sizes
+        loop.usage.examples = 0
     return Trained(schedule, world.allgather(loop.usage))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from aclmpi.config import ModelConfig
+from aclmpi.config import Config, ModelConfig
 from aclmpi.config.federated import AlignmentConfig
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.engine.architectures import Architectures
@@ -96,6 +96,11 @@ def draw_alignment_set(round: Round) -> AlignmentSet:
         config=config,
         architectures=round.architectures,
     )
+
+
+def draws_from_clients(config: Config) -> bool:
+    """Return whether the alignment set is made of clients' examples, and not of public ones."""
+    return config.fed.alignment.path is None
 
 
 def check_representation(model: nn.Module, config: ModelConfig, shape: tuple[int, ...]) -> None:

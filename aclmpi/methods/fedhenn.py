@@ -10,7 +10,12 @@ from aclmpi.engine.rounds.client import Client
 from aclmpi.engine.rounds.method import RoundMethod
 from aclmpi.engine.rounds.objective import LocalObjective
 from aclmpi.engine.rounds.round import Round
-from aclmpi.methods.alignment import Target, check_representation, draw_alignment_set
+from aclmpi.methods.alignment import (
+    Target,
+    check_representation,
+    draw_alignment_set,
+    draws_from_clients,
+)
 from aclmpi.methods.baselines import local
 from aclmpi.methods.method import Method
 from aclmpi.methods.training import InRounds
@@ -49,5 +54,6 @@ METHOD = Method(
     check_model=check_representation,
     averages_weights=True,
     joinable=(GLOBAL_OUTPUT,),
+    sends_rows=draws_from_clients,
     reads=("fed.alignment",),
 )

@@ -13,13 +13,19 @@ from aclmpi.engine.rounds.method import RoundMethod
 from aclmpi.engine.rounds.objective import LocalObjective
 from aclmpi.engine.rounds.round import Round
 from aclmpi.methods import baselines, personalized
-from aclmpi.methods.alignment import Target, check_representation, draw_alignment_set
+from aclmpi.methods.alignment import (
+    Target,
+    check_representation,
+    draw_alignment_set,
+    draws_from_clients,
+)
 from aclmpi.methods.method import Method, Needs
 from aclmpi.methods.training import InRounds
 from aclmpi.planning.plan import Plan
 from aclmpi.planning.statistics.clients import ClientStatistics
 
 REPRESENTATIONS = Label("a client's representation of each alignment example", Content.PER_ROW)
+PUBLIC_REPRESENTATIONS = Label("what a client's model makes of public examples", Content.MODEL)
 
 
 class FedHennHetero(RoundMethod):
@@ -34,7 +40,8 @@ class FedHennHetero(RoundMethod):
         if round.config.alignment.eta == 0:
             return objective
         alignment = draw_alignment_set(round)
-        representations = round.ask_drawn(REPRESENTATIONS, alignment.represent)
+        label = PUBLIC_REPRESENTATIONS if round.config.alignment.path else REPRESENTATIONS
+        representations = round.ask_drawn(label, alignment.represent)
         target_of = cache(partial(_target, round, representations))
         return replace(objective, penalty=alignment.penalty(target_of))
 
@@ -74,5 +81,6 @@ METHOD = Method(
     training=InRounds(FedHennHetero),
     needs=_needs,
     check_model=check_representation,
+    sends_rows=draws_from_clients,
     reads=("fed.alignment",),
 )

@@ -50,6 +50,7 @@ class Method:
     recommends: bool = False  # whether its groups are advice on who should train together
     groups_from_training: bool = False
     private: str | None = None  # the unit that it can protect
+    sends_rows: Callable[[Config], bool] | None = None  # whether raw examples would travel
     reads: tuple[str, ...] = ()  # keys or sections that few other methods have a use for
     preference: int = 0  # of a run's methods, the highest answers when none is named
 

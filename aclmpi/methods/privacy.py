@@ -1,10 +1,10 @@
-"""What privacy rules out, and what the methods that remain ask of its budget."""
+"""What privacy and disclosure control rule out, and what the methods ask of a privacy budget."""
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from aclmpi.config import Config
+from aclmpi.config import Config, TrainConfig
 from aclmpi.errors import InputError, listing
 from aclmpi.methods.registry import METHODS, method_of
 from aclmpi.plugins import brief
@@ -15,16 +15,43 @@ from aclmpi.tasks.task import Task
 MAX_PLANNED_CLIENTS = 1000
 MAX_LISTED = 20
 UNPROTECTED = "would send or store what no noise protects"
+MOVES_CLIENTS = "train.placement: auto would let other ranks read a client"
 
 
 def check_private(config: Config) -> None:
-    """Raise InputError if a private run has a method or a setting that cannot be made private.
+    """Raise InputError if a method or a setting would break the config's promise to the clients.
 
     It is called before any data is read.
     """
-    if not config.privacy:
-        return
-    unit = config.privacy.unit
+    if config.privacy:
+        _check_privacy(config, config.privacy.unit)
+    if config.disclosure:
+        _check_disclosure(config)
+
+
+def _check_disclosure(config: Config) -> None:
+    for name in config.methods:
+        sends_rows = method_of(name).sends_rows
+        if sends_rows and sends_rows(config):
+            raise InputError(
+                f"Under disclosure, {name} would send clients' raw examples to each other. Set "
+                "fed.alignment.path to a file of public examples, or remove the method."
+            )
+    if ":" in config.plan.divergence:
+        raise InputError(
+            f"Under disclosure, plan.divergence: {config.plan.divergence} is a plug-in, which "
+            "could send any row. Use a built-in divergence."
+        )
+    if _lets_clients_move(config.train):
+        raise InputError(f"Under disclosure, {MOVES_CLIENTS}. Remove that setting.")
+
+
+def _lets_clients_move(train: TrainConfig) -> bool:
+    """Return whether the user asked for a placement in which ranks read each other's clients."""
+    return "placement" in train.model_fields_set and train.placement != "fixed"
+
+
+def _check_privacy(config: Config, unit: str) -> None:
     unfit = [name for name in config.methods if method_of(name).private != unit]
     if unfit:
         fit = [name for name, method in METHODS.items() if method.private == unit]
@@ -57,8 +84,12 @@ def _unprotected_setting(config: Config) -> str | None:
 def _unsupported_setting(config: Config, unit: str) -> str | None:
     """Describe the first other setting that does not go with privacy for this unit."""
     train = config.train
-    if "placement" in train.model_fields_set and train.placement != "fixed":
-        return "train.placement: auto would let other ranks read a client"
+    if _lets_clients_move(train):
+        return MOVES_CLIENTS
+    if unit == "client" and config.trust == "host":
+        return "privacy.trust: host cannot go with unit 'client', whose noise is added once for all"
+    if unit == "client" and config.data.expect:
+        return "data.expect would store which clients took part, which unit 'client' hides"
     if config.data.evaluate != "test":
         return "data.evaluate: validation would expose training examples"
     if config.fed.alignment.path:

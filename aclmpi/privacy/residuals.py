@@ -62,7 +62,3 @@ def mean_error(vault: Vault, name: str, outputs: Outputs, task: Task) -> float:
     trust = ERROR_DOUBT**2 / (ERROR_DOUBT**2 + released.noise**2)
     shrunk = max(USUAL_ERROR + trust * (mean - USUAL_ERROR), 0.01)
     return shrunk + released.noise * trust**0.5 / 2
-
-
-def like(mean: float, task: Task) -> np.ndarray:  # TRANSITION
-    return task.normal_histogram(mean)

@@ -42,7 +42,7 @@ def test_a_step_keeps_to_its_device_and_never_reads_a_value(model, stack, monkey
         templates = [template.to(meta) for template in host.architectures.templates]
         setup = replace(
             host,
-            data=ClientData(host.data.federation, host.data.task, meta, True),
+            data=ClientData(host.data.federation, host.data.task, meta, channels_last=True),
             architectures=replace(
                 host.architectures, templates=templates, device=meta, stack_all=stack
             ),

@@ -35,7 +35,11 @@ def job(name, models, **more):
 def workload(jobs, ranks, movable=True, model="own:net"):
     template, device = torch.nn.Linear(512, 512, bias=False), torch.device("cpu")
     architectures = Architectures(
-        [ModelConfig(name=model)], [template], np.zeros(CLIENTS, int), device, 0
+        configs=[ModelConfig(name=model)],
+        templates=[template],
+        of_client=np.zeros(CLIENTS, int),
+        device=device,
+        seed=0,
     )
     return Workload(
         jobs={each.name: each for each in jobs},

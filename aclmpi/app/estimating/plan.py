@@ -6,6 +6,7 @@ from pathlib import Path
 
 from aclmpi.app.console import Console
 from aclmpi.app.estimating.estimate import estimate_run
+from aclmpi.app.running.disclosures import store_disclosures
 from aclmpi.app.running.plans import load_or_make_plans
 from aclmpi.app.running.preparation import Request, prepare_run
 from aclmpi.app.running.summary import Results, grouping_entry, write_results
@@ -33,6 +34,7 @@ def plan(config: Config, out: Path, world: World, console: Console) -> Results:
             extra["estimate"] = estimate_run(
                 setup, setup.workload(plans), seconds_before=planned - began, folder=out
             )
+        store_disclosures(setup.config, folder, world)
         seconds = {
             "total": planned - began,
             "load": loaded - began,

@@ -21,6 +21,7 @@ from aclmpi.app.estimating.projection import (
     measure_disk,
     project,
 )
+from aclmpi.app.running.disclosures import store_disclosures
 from aclmpi.app.running.preparation import Request, Setup, prepare_run
 from aclmpi.config import Config
 from aclmpi.distributed.devices import thread_share, usable_cores
@@ -33,6 +34,7 @@ from aclmpi.engine.scheduling.workload import Workload
 from aclmpi.methods.jobs import make_plans
 from aclmpi.planning.plan import Plan
 from aclmpi.reports.scaling import Point
+from aclmpi.storage.folder import RunFolder
 
 # A projection's range allows for a network this many times faster, or slower.
 NETWORK_DOUBT = 2.0
@@ -82,6 +84,7 @@ def measure_scaling(
                     plans = plans or make_plans(setup.statistics(console.say))
                     growth = count / counts[0]
                     measured.append(_measure_count(setup, plans, disk, growth=growth, steps=steps))
+                    store_disclosures(setup.config, RunFolder(out), ranks)
         plans = world.broadcast(plans)
 
     points = [point for each in measured for point in each.points]

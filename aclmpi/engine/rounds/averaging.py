@@ -27,6 +27,7 @@ class Averaging(Protocol):
     """Draws each round's clients, and takes their updates to the server, whatever the method."""
 
     state: State  # tensors of its own, which a checkpoint stores beside the server's
+    scored_clients: np.ndarray  # those of the job that this rank scores
 
     @property
     def examples(self) -> int:
@@ -105,6 +106,7 @@ class WeightedAveraging:
         seed = clients.settings.architectures.seed
         self._sampler = ClientSampler(clients.sizes, clients.config.share, seed)
         self.state: State = {}
+        self.scored_clients = clients.at_home
 
     @property
     def examples(self) -> int:

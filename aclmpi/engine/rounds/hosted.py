@@ -40,6 +40,10 @@ class HostedClients:
 
     A client has an entry in `states` from the first round in which it keeps anything. Between
     rounds, that is at the client's home.
+
+    With `isolated`, a client's update is the same to the bit whichever other clients there are.
+    Its random streams then follow its name, and it trains alone, since the rounding in a stack
+    depends on the sizes of the others in it.
     """
 
     def __init__(
@@ -51,6 +55,7 @@ class HostedClients:
         hosting: Hosting,
         team: Team,
         held: Held,
+        isolated: bool,
     ) -> None:
         self.method = method
         self.settings = settings
@@ -63,7 +68,7 @@ class HostedClients:
         self.has_own_update = overrides(method, "client_update")
 
         architectures = settings.architectures
-        side_by_side = method.side_by_side and not self.has_own_update
+        side_by_side = method.side_by_side and not self.has_own_update and not isolated
         self.by_architecture = [
             LocalTraining(
                 architecture,
@@ -72,6 +77,7 @@ class HostedClients:
                 sizes=self.sizes,
                 held=held,
                 side_by_side=side_by_side,
+                keyed_by_name=isolated,
             )
             for architecture in range(len(architectures.configs))
         ]
@@ -84,6 +90,11 @@ class HostedClients:
     def examples(self) -> int:
         """The number of examples that this rank has trained on."""
         return sum(local.examples for local in self.by_architecture)
+
+    @property
+    def may_have_state(self) -> bool:
+        """Whether a client can keep anything from one round to the next."""
+        return self._keeps_a_part or self.method.keeps_models or self.has_own_update
 
     @property
     def have_own_models(self) -> bool:
@@ -152,8 +163,7 @@ class HostedClients:
 
     def move(self, clients: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> None:
         """Send the clients' states from one place in the team to another. All must call it."""
-        may_have_state = self._keeps_a_part or self.method.keeps_models or self.has_own_update
-        if not may_have_state or (sources == targets).all():
+        if not self.may_have_state or (sources == targets).all():
             return
         leaving: list[dict[int, dict[str, np.ndarray]]] = [{} for _ in range(self.team.world.size)]
         for client, source, target in zip(clients.tolist(), sources, targets, strict=True):

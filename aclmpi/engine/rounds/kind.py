@@ -1,6 +1,7 @@
 """The kind of work in which a team plays the rounds of a round method."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,10 @@ from aclmpi.distributed.teams import Ranks
 from aclmpi.engine.arithmetic import ceil_div
 from aclmpi.engine.jobs import Job
 from aclmpi.engine.kind import SHARED, Demands, ModelFile, WorkContext, WorkKind
-from aclmpi.engine.rounds.averaging import Averaging, WeightedAveraging
-from aclmpi.engine.rounds.hosted import HostedClients
 from aclmpi.engine.rounds.measuring import measure_local_training
 from aclmpi.engine.rounds.method import RoundMethod
 from aclmpi.engine.rounds.private import PrivateAveraging
 from aclmpi.engine.rounds.sampling import ClientSampler, Hosting, clients_a_round
-from aclmpi.engine.rounds.server import Server
 from aclmpi.engine.rounds.work import COPIES_AT_SERVER, COPIES_IN_TRAINING, RoundWork
 from aclmpi.engine.scheduling.costs import BYTES_PER_WEIGHT, CostModel, Curve
 from aclmpi.engine.scheduling.probe import Probe
@@ -56,12 +54,7 @@ class Rounds(WorkKind):
             data=context.data,
             team=context.team,
             hosting=_hosting(workload, context.assignment, context.effort),
-            make_averaging=self.make_averaging,
         )
-
-    def make_averaging(self, job: Job, clients: HostedClients, server: Server) -> Averaging:
-        """Return the step by which the clients' updates reach the server."""
-        return WeightedAveraging(job, clients, server)
 
     def snapshot_receivers(
         self, workload: Workload, assignment: Assignment, numbers: Collection[int]
@@ -209,8 +202,22 @@ class PrivateRounds(Rounds):
     reports_loss = False
     stays_with_owners = True
 
-    def make_averaging(self, job: Job, clients: HostedClients, server: Server) -> Averaging:
-        return PrivateAveraging(job, clients, server)
+    def create_work(self, job: Job, context: WorkContext) -> RoundWork:
+        """Return work on the real clients, of whom the job and the run know only "all clients"."""
+        assert context.data.vault
+        trusted = context.data.vault.trusted_clients()
+        one_architecture = np.zeros(len(trusted.names), np.int64)
+        return RoundWork(
+            job,
+            self.method,
+            context.workload.config.fed,
+            architectures=replace(context.workload.architectures, of_client=one_architecture),
+            data=context.data.with_federation(trusted),
+            team=context.team,
+            hosting=Hosting(trusted.sizes, ranks=context.team.world.size, holders=trusted.owners),
+            make_averaging=PrivateAveraging,
+            isolated=True,
+        )
 
     def owning_ranks(self, job: Job, model: int, workload: Workload) -> Ranks:
         """Return all ranks, since each keeps the ledger, and rank 0 writes it."""

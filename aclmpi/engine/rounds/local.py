@@ -1,5 +1,6 @@
 """The local training of a round's clients, on models that are built once and reused."""
 
+import hashlib
 from collections.abc import Sequence
 from functools import partial
 
@@ -28,7 +29,8 @@ MAX_SIDE_BY_SIDE = 32
 class LocalTraining:
     """Trains the clients of one architecture, as many at a time as it has `models`.
 
-    `sizes` has each client's number of examples, and no client trains on the `held` folds.
+    `sizes` has each client's number of examples, and no client trains on the `held` folds. Random
+    streams are keyed by a client's number, or with `keyed_by_name` by its name.
     """
 
     def __init__(
@@ -40,12 +42,14 @@ class LocalTraining:
         sizes: np.ndarray,
         held: Held,
         side_by_side: bool,
+        keyed_by_name: bool,
     ) -> None:
         self.settings = settings
         self.examples = 0  # that it has trained on
         self._config = config
         self._sizes = sizes
         self._held = held
+        self._keyed_by_name = keyed_by_name
 
         architectures = settings.architectures
         template = architectures.templates[architecture]
@@ -64,8 +68,9 @@ class LocalTraining:
     def start_streams(self, clients: Sequence[int], key: int) -> list[np.random.Generator]:
         """Seed dropout, and return each client's generator. `key` is usually the round's number."""
         architectures = self.settings.architectures
-        architectures.seed_dropout(clients[0], key)
-        return [stream(architectures.seed, "epochs", client, key) for client in clients]
+        client_keys = [self._client_key(client) for client in clients]
+        architectures.seed_dropout(client_keys[0], key)
+        return [stream(architectures.seed, "epochs", each, key) for each in client_keys]
 
     def draw_epochs(
         self, clients: Sequence[int], rngs: Sequence[np.random.Generator], epochs: int
@@ -102,6 +107,13 @@ class LocalTraining:
                 total_losses[: losses.shape[0]].add_(losses)
             steps_taken += np.count_nonzero(batches.counts, 0)
         return total_losses / data.on_device(steps_taken)
+
+    def _client_key(self, client: int) -> int:
+        if not self._keyed_by_name:
+            return client
+        name = self.settings.data.federation.names[client]
+        digest = hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest()
+        return int.from_bytes(digest, "big")
 
     def _begin_phase(
         self, phase: Phase, objective: LocalObjective, batches: EpochBatches, first_client: int

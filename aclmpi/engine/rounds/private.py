@@ -30,11 +30,16 @@ class PrivateAveraging:
     Every update is scaled to the bound, so that no rate needs tuning. The bound is that at which
     the noise of all rounds is as long as the weights. Only the parameters of one global model are
     released: no loss, no buffer, and nothing else that a client returns.
+
+    `clients` are the real ones, and nothing of their number, names or order may reach an output or
+    a snapshot. The job has one client, which stands for them all.
     """
 
     examples = 0  # the count would tell who was drawn
 
     def __init__(self, job: Job, clients: HostedClients, server: Server) -> None:
+        assert not clients.may_have_state, "A checkpoint would store each client's state."
+        self.scored_clients = np.arange(len(job.groups) if clients.team.world.is_root else 0)
         self._job = job
         self._clients = clients
         self._server = server
@@ -63,15 +68,15 @@ class PrivateAveraging:
     def outputs(self) -> list[Output]:
         model = self._untouched_model()
         output = Output(
-            groups=np.zeros_like(self._clients.sizes),
+            groups=self._job.groups,
             model_of=lambda client: model,
-            errors=self._data.task.normal_histogram(float(self._mean_error)),
+            noisy_errors=self._data.task.normal_histogram(float(self._mean_error)),
         )
         return [output]
 
     def _choose_bound(self) -> float:
         release = self._vault.ledger[self._release]
-        noise = release.noise / (release.sampling_rate * len(self._clients.sizes))
+        noise = release.noise / (release.sampling_rate * self._vault.units.sum())
         reach = noise * math.sqrt(self._parameter_count * self._job.steps)
         return self._data.task.private_tuning.weight_length / max(reach, MIN_STRIDES)
 
@@ -104,8 +109,6 @@ class PrivateAveraging:
 
     @torch.no_grad()
     def _predict(self, x: Tensor, y: Tensor, clients: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the outputs and the encoded targets of some examples, a client at a time."""
+        """Return the outputs and the encoded targets of some of one client's examples."""
         model = self._untouched_model().eval()
-        _, sizes = clients.unique_consecutive(return_counts=True)
-        by_client = self._data.prepare(x).split(sizes.tolist())
-        return torch.cat([model(inputs) for inputs in by_client]), self._data.encode_targets(y)
+        return model(self._data.prepare(x)), self._data.encode_targets(y)

@@ -29,7 +29,8 @@ MakeAveraging = Callable[[Job, HostedClients, Server], Averaging]
 class RoundWork:
     """One rank's part in the rounds of a method.
 
-    The server's snapshot has the number `SHARED`, and a client's has the client's number.
+    The server's snapshot has the number `SHARED`, and a client's has the client's number. See
+    `HostedClients` for `isolated`.
     """
 
     def __init__(
@@ -43,18 +44,25 @@ class RoundWork:
         team: Team,
         hosting: Hosting,
         make_averaging: MakeAveraging = WeightedAveraging,
+        isolated: bool = False,
     ) -> None:
         self.job = job
         self._device = data.device
         self._is_root = team.world.is_root
         settings = PassSettings(data=data, architectures=architectures, label_prior=job.label_prior)
         self.hosted = HostedClients(
-            method, settings, config, hosting=hosting, team=team, held=job.held_by(0)
+            method,
+            settings,
+            config,
+            hosting=hosting,
+            team=team,
+            held=job.held_by(0),
+            isolated=isolated,
         )
-        self.clients = self.hosted.at_home
         initial = self.hosted.by_architecture[0].models.initial
         self.server = Server(method, architectures.templates[0], initial)
         self.averaging = make_averaging(job, self.hosted, self.server)
+        self.clients = self.averaging.scored_clients
         self._curve = np.zeros(job.curve_points)
 
     @property

@@ -150,7 +150,7 @@ class PrivateStepsWork:
 
     def outputs(self) -> list[Output]:
         errors = self._data.task.normal_histogram(float(self._mean_error))
-        return [Output(groups=self.job.groups, model_of=self._model_of, errors=errors)]
+        return [Output(groups=self.job.groups, model_of=self._model_of, noisy_errors=errors)]
 
     def snapshots(self) -> Iterator[tuple[int, State]]:
         if self._team.world.is_root:
