@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from aclmpi.data import common_format
 from aclmpi.data.clients import TestOrigin
 from aclmpi.data.examples import Examples, digest_arrays, digest_client
 from aclmpi.data.features.encoding import Encoding
@@ -94,15 +93,3 @@ class Federation:
             "encoding": asdict(self.encoding),
             "usual": self.usual,
         }
-
-
-def examples_joined(parts: Any, shape: Any, code: Any, folds: Any) -> Examples:  # TRANSITION
-    starts = np.cumsum([0] + [len(y) for _, y in parts])
-    inputs = [x for x, _ in parts if len(x)] or [np.zeros((0, *shape), np.float32)]
-    y = code([y for _, y in parts if len(y)])
-    return Examples(np.concatenate(inputs), y, starts, np.zeros(0, np.int8))
-
-
-check_inputs, numbered = common_format.check_inputs, common_format.number_labels  # TRANSITION
-common_labels = common_format._agree_on_labels  # TRANSITION
-common_shape = common_format._agree_on_shape  # TRANSITION

@@ -49,7 +49,7 @@ def _known_secret(monkeypatch):
 def sealed_world(permitted, min_count=1):
     world = World()
     world.aggregator = RecordingAggregator(world, permitted, min_count=min_count)
-    return SealedWorld(world, private=False)
+    return SealedWorld(world)
 
 
 def disclosure_world():

@@ -30,7 +30,7 @@ class NewData:
     notes: Sequence[str] = ()  # for the user
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Encoding:
     """How a run's examples are coded. Its fields are the keys of "encoding" in run.json."""
 
@@ -62,10 +62,6 @@ class Encoding:
     def task(self) -> Task:
         """The run's task, fitted to its training targets."""
         return stored_task(self.labels, self.target)
-
-    @property
-    def coding(self) -> Task:  # TRANSITION
-        return self.task
 
     @cached_property
     def text(self) -> Vocabulary | None:

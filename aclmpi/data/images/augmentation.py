@@ -46,6 +46,3 @@ def gather_pixels(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """Return, of each image i in `x` (n, height, width, channels), `rows[i]` and `columns[i]`."""
     images = torch.arange(len(x), device=x.device)
     return x[images[:, None, None], rows[:, :, None], columns[:, None, :]]
-
-
-augmented = augment_images
