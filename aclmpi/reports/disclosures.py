@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
+from aclmpi.storage import layout
 from aclmpi.storage.stored import StoredRun
-
-DISCLOSURES = "disclosures.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +18,7 @@ class DisclosureRow:
 
 def disclosure_rows(run: StoredRun) -> list[DisclosureRow]:
     """Return a row for each kind of value, or none for a run that kept no such list."""
-    if not run.has(DISCLOSURES):
+    if not run.has(layout.DISCLOSURES):
         return []
     return [
         DisclosureRow(
@@ -28,7 +27,7 @@ def disclosure_rows(run: StoredRun) -> list[DisclosureRow]:
             times=_count(entry["times"]),
             numbers=_count(entry["numbers"]),
         )
-        for entry in run.read(DISCLOSURES)["values"]
+        for entry in run.read(layout.DISCLOSURES)["values"]
     ]
 
 

@@ -63,7 +63,7 @@ def _privacy_promise(run: StoredRun, privacy: PrivacyConfig) -> list[str]:
         f"{subject} differentially private at ε = {epsilon:.3g} and δ = {privacy.delta:g}: "
         f"adding or removing {_protected_unit(privacy, data)} changes the chance of any outcome "
         "by at most a factor of exp(ε), plus δ.",
-        f"That protects it from {_untrusted_parties(privacy, data)}.",
+        f"That protects it from {_untrusted_parties(privacy, data, run.config.trust)}.",
     ]
     if privacy.known == "from-data":
         lines.append(
@@ -78,17 +78,17 @@ def _protected_unit(privacy: PrivacyConfig, data: DataConfig) -> str:
     if privacy.unit == "client":
         return "one whole client, with its training and test examples,"
     if data.subject:
-        return f"all rows of one {data.subject}, for training or for testing,"
+        return f"all rows of one {data.subject} in one file, for training or for testing,"
     return "one example, for training or for testing,"
 
 
-def _untrusted_parties(privacy: PrivacyConfig, data: DataConfig) -> str:
+def _untrusted_parties(privacy: PrivacyConfig, data: DataConfig, trust: str | None) -> str:
     folder = "whoever gets the run folder"
     if _every_rank_reads_all(data):
         return f"{folder}, but not from the ranks: each reads all clients' rows"
     if privacy.unit == "client":
         return f"{folder}. The ranks are trusted, and see each client's updates"
-    if privacy.trust == "ranks":
+    if trust == "ranks":
         return f"{folder}. The ranks are trusted, and noise is added once to each of their sums"
     return f"other ranks and {folder}. A client trusts the rank that hosts it, which adds its noise"
 
@@ -116,7 +116,8 @@ def _privacy_limits(privacy: PrivacyConfig, data: DataConfig) -> list[str]:
     if data.subject and not data.client and privacy.unit == "example":
         lines.append(f"A {data.subject} at several clients is protected at each, and the ε add up.")
     lines.append(
-        f"Not covered: {LAUNCHER_CAVEAT}; timings; and whether a run fails on bad input. "
+        f"Not covered: {LAUNCHER_CAVEAT}; timings; whether a run fails on bad input; attacks on "
+        "floating-point noise; and anyone who can read the network. "
         "Every other run or plan on this data spends an ε of its own."
     )
     return lines
@@ -129,8 +130,8 @@ def _spent_epsilon(run: StoredRun) -> float:
 
 def _spending(run: StoredRun) -> list[str]:
     """Return the sentences that say where the budget went."""
-    ledger: list[dict[str, Any]] = run.results["privacy"]["ledger"]
-    shares = ", ".join(f"{entry['release']} {entry['share']:.0%}" for entry in ledger)
+    account = run.results["privacy"]
+    shares = _list_shares(account["ledger"])
     if run.trained:
         lines = [f"The budget went to: {shares}."]
     else:
@@ -138,12 +139,24 @@ def _spending(run: StoredRun) -> list[str]:
             f"The budget would go to: {shares}.",
             f"This plan has itself spent ε = {_spent_epsilon(run):.3g}, which a run adds to.",
         ]
-    lost = sum(len(entry["lost"]) for entry in ledger)
+    if account["test_ledger"] and not run.config.anonymous:
+        lines.append(
+            "An example is either for training or for testing, so the test examples' own budget "
+            f"does not add to that. It went to: {_list_shares(account['test_ledger'])}."
+        )
+    elif account["test_ledger"]:
+        lines.append("The rest went to the scores.")
+
+    lost = sum(len(entry["lost"]) for entry in account["ledger"])
     if lost:
         lines.append(
             f"{lost} step(s) were lost in a crash. They stay spent, and were not repeated."
         )
     return lines
+
+
+def _list_shares(ledger: list[dict[str, Any]]) -> str:
+    return ", ".join(f"{entry['release']} {entry['share']:.0%}" for entry in ledger)
 
 
 def _disclosure_promise(min_count: int) -> list[str]:

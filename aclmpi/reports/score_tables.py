@@ -169,7 +169,7 @@ def client_table(
             name=run.clients[client],
             group=groups[client],
             training_examples=run.label_counts[client].sum(),
-            test_examples=run.record["test_sizes"][client],
+            test_examples=scores.tests.sizes[client],
             scores=[values[client] for values in values_by_method],
             gain=client_gains[client],
         )

@@ -15,6 +15,7 @@ from aclmpi.app.running.private import open_vault
 from aclmpi.app.running.setup import Setup
 from aclmpi.app.running.templates import build_templates
 from aclmpi.config import Config, ModelConfig
+from aclmpi.config.schema import PrivacyConfig
 from aclmpi.data.federation import Federation
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.devices import claim_device, has_fast_bf16
@@ -142,7 +143,7 @@ def _assemble(
         config, federation, vault = private.config, private.federation, private.vault
 
     console.say(
-        f"{config.data.source}: {_describe_data(federation)}. "
+        f"{config.data.source}: {_describe_data(federation, config.privacy)}. "
         f"{_describe_models(configs, templates)}. "
         f"{count_of(world.size, 'rank')} on {device.type}."
     )
@@ -173,11 +174,17 @@ def _assemble(
     )
 
 
-def _describe_data(federation: Federation) -> str:
-    return (
-        f"{len(federation.names):,} clients, {federation.sizes.sum():,} training examples, "
-        f"{federation.encoding.task.describe()}"
-    )
+def _describe_data(federation: Federation, privacy: PrivacyConfig | None) -> str:
+    """Return the numbers of clients and examples as the run may tell them, and the task."""
+    clients = len(federation.names)
+    total = federation.shown_sizes.sum()
+    if privacy is None:
+        sizes = f"{clients:,} clients, {total:,} training examples"
+    elif privacy.unit == "client":  # all clients are shown as one, whose size is their number
+        sizes = f"about {total:,} clients"
+    else:
+        sizes = f"{clients:,} clients, about {total:,} training examples"
+    return f"{sizes}, {federation.encoding.task.describe()}"
 
 
 def _describe_models(configs: list[ModelConfig], templates: list[nn.Module]) -> str:

@@ -53,7 +53,8 @@ class Newcomer:
         # Whatever is computed from the counts is stored too, so only the rounded ones are kept.
         exact_counts = np.bincount(self.strata, minlength=task.stratum_count)
         self.label_counts = round_small_counts(exact_counts, self._min_count)
-        self._fitted_rows = self.rows[:: math.ceil(len(x) / MAX_FITTED)]
+        most_fitted = max(MAX_FITTED, 2 * self._min_count)  # the stride leaves half or more
+        self._fitted_rows = self.rows[:: math.ceil(len(x) / most_fitted)]
 
     def outputs(self, method: str, number: int) -> Tensor:
         """Return a model's outputs for all the examples, shifted to this client's level."""
@@ -83,7 +84,10 @@ class Newcomer:
         even, odd = self._fitted_rows[::2], self._fitted_rows[1::2]
         records = []
         for held_out, fitted in ((even, odd), (odd, even)):
-            module = model.fit_new_client(self.x, self.targets, fitted)
+            if self._is_too_few(fitted):
+                module = model.for_unknown_client()
+            else:
+                module = model.fit_new_client(self.x, self.targets, fitted)
             outputs = served.inference.outputs(module, self.x, held_out)
             records.append(task.records(outputs, self.targets[held_out]))
 
@@ -92,6 +96,10 @@ class Newcomer:
         everyones_errors = served.error_histograms(method).sum(axis=0)
         (margin,) = task.margins(own_errors[None], everyones_errors)
         return float(margin)
+
+    def _is_too_few(self, rows: Tensor) -> bool:
+        """Return whether disclosure forbids a fit to these rows, whose weights would show them."""
+        return self._min_count > 1 and len(rows) < self._min_count
 
 
 def _own_rows(clients: np.ndarray | None, name: str, path: Path) -> np.ndarray | None:

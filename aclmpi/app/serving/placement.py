@@ -37,11 +37,8 @@ class GroupFinder:
 
         divergence = self._run.plans[method].get("divergence")
         if divergence == "label-js":
-            own_counts = self._newcomer.label_counts
             group_counts = sum_by(groups, self._run.label_counts, count)
-            # Under disclosure, all of a small client's or group's counts may be rounded to 0.
-            if own_counts.any() and group_counts.any(axis=1).all():
-                return divergences.label_js(own_counts[None], group_counts)[0]
+            return divergences.label_js(self._newcomer.label_counts[None], group_counts)[0]
         if divergence in ("joint", "conditional"):
             return self._feature_divergences(method, divergence)
 

@@ -10,13 +10,13 @@ from scipy import stats
 
 from aclmpi.app.study.definition import Arm, Claim, Experiment
 from aclmpi.config import Config
-from aclmpi.config.defaults import with_defaults
+from aclmpi.config.defaults import with_defaults, with_private_defaults, with_private_steps
 from aclmpi.data.features.encoding import Encoding
 from aclmpi.storage import layout
 from aclmpi.storage.folder import RunFolder
 from aclmpi.storage.resuming import config_changes, with_stored_settings
 from aclmpi.storage.stored import StoredRun
-from aclmpi.tasks.gains import paired_gains
+from aclmpi.tasks.gains import Gains, paired_gains, unpaired_gains
 from aclmpi.tasks.metrics import Metric
 from aclmpi.tasks.scores import Scores
 
@@ -71,9 +71,13 @@ def settings_changes(folder: RunFolder, config: Config) -> list[str]:
         return []
     record = folder.read(layout.RECORD)
     encoding = Encoding(**record["encoding"])
-    label_counts = np.array(record["label_counts"])
     config = with_stored_settings(config, folder)
-    config = with_defaults(config, encoding.input_shape, label_counts, encoding.task.defaults)
+    if config.privacy:
+        config = with_private_defaults(config, encoding.task.defaults)
+        config = with_private_steps(config, record["config"]["train"]["steps"])
+    else:
+        label_counts = np.array(record["label_counts"])
+        config = with_defaults(config, encoding.input_shape, label_counts, encoding.task.defaults)
     return config_changes(record, config)
 
 
@@ -111,7 +115,7 @@ def paired_seeds(ours: ResultRow, theirs: ResultRow) -> list[int]:
 def judge_claim(claim: Claim, rows: dict[str, ResultRow]) -> Verdict | None:
     """Return the verdict on a claim, or None if the finished runs cannot test it."""
     ours, theirs = rows[claim.method], rows[claim.against]
-    gains = [_mean_gain(ours, theirs, seed) for seed in paired_seeds(ours, theirs)]
+    gains = [_gains_at(seed, ours, theirs) for seed in paired_seeds(ours, theirs)]
     if not gains:
         return None
 
@@ -123,38 +127,17 @@ def judge_claim(claim: Claim, rows: dict[str, ResultRow]) -> Verdict | None:
     return verdict_over_seeds(leads, margins, within=claim.within)
 
 
-@dataclass(frozen=True)
-class _MeanGain:
-    mean: float
-    margin: float  # half the width of its 95% interval, or NaN
-
-
-def _mean_gain(ours: ResultRow, theirs: ResultRow, seed: int) -> _MeanGain:
-    """Return what one row gains over another at a seed, paired by example where that can be."""
+def _gains_at(seed: int, ours: ResultRow, theirs: ResultRow) -> Gains:
+    """Return what one row gains over another, paired by example where both runs kept records."""
     metric = ours.metric
     our_scores, their_scores = Scores(ours.runs[seed]), Scores(theirs.runs[seed])
     if our_scores.has_records and their_scores.has_records:
         our_records = our_scores.records(ours.method)
         their_records = their_scores.records(theirs.method)
-        gains = paired_gains(metric, our_records, their_records, our_scores.tests)
-        return _MeanGain(gains.mean, gains.margin)
-
-    # Without records, the two means are taken as independent. That errs towards "within noise",
-    # since two methods tend to be right on the same examples.
-    difference = our_scores.mean(ours.method, metric) - their_scores.mean(theirs.method, metric)
-    our_margin = _margin_of_mean(our_scores, ours.method, metric)
-    their_margin = _margin_of_mean(their_scores, theirs.method, metric)
-    return _MeanGain(metric.sign * difference, math.hypot(our_margin, their_margin))
-
-
-def _margin_of_mean(scores: Scores, method: str, metric: Metric) -> float:
-    """Return the longer side of a mean's interval, which the metric's bounds may have cut."""
-    interval = scores.summary(method, metric)["interval"]
-    if interval is None:
-        return math.nan
-    low, high = interval
-    mean = scores.mean(method, metric)
-    return max(mean - low, high - mean)
+        return paired_gains(metric, our_records, their_records, our_scores.tests)
+    our_summary = our_scores.summary(ours.method, metric)
+    their_summary = their_scores.summary(theirs.method, metric)
+    return unpaired_gains(metric, our_summary, their_summary)
 
 
 def verdict_over_seeds(leads: np.ndarray, margins: np.ndarray, *, within: float) -> Verdict:
