@@ -66,6 +66,13 @@ def load_constants(model: nn.Module, constants: Mapping[str, Tensor]) -> None:
             setattr(constant.module, constant.attribute, tensor)
 
 
+def move_to(model: nn.Module, device: torch.device) -> None:
+    """Move a model to a device with its constants, which `model.to` alone would leave behind."""
+    model.to(device)
+    for constant in _find_constants(model):
+        setattr(constant.module, constant.attribute, constant.tensor.to(device))
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Constant:
     key: str  # under which it is stored

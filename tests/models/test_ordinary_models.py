@@ -16,7 +16,7 @@ import aclmpi
 from aclmpi.config import ModelConfig
 from aclmpi.engine.trainer.stacks import ModelStack
 from aclmpi.models import build_model
-from aclmpi.models.state import load_state, state_of
+from aclmpi.models.state import load_state, move_to, state_of
 
 
 def trained(config, name, out="r", **model):
@@ -55,6 +55,13 @@ def test_random_constants_are_those_that_were_scored_on_every_rank(arrays):
     for i, right in enumerate(scores):
         answers = served(client=f"c{i}").labels == np.load(f"clients/c{i}.npz")["y_test"]
         assert (answers == right).all()
+
+
+def test_plain_tensors_move_to_the_device_with_their_model():
+    model = own_models.Projected((8,), 3)
+    move_to(model, torch.device("meta"))
+    assert model.shift.is_meta and model.projection.is_meta and model.weight.is_meta
+    assert "projection" not in model.state_dict()
 
 
 def test_a_run_whose_stored_model_answers_otherwise_is_not_finished(arrays):

@@ -15,7 +15,7 @@ from aclmpi.data.federation import Federation
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
 from aclmpi.engine.jobs import Job
-from aclmpi.engine.recording.coordinator import MEAN_TEST_SCORES, TEST_RECORDS
+from aclmpi.engine.recording.coordinator import TEST_RECORDS
 from aclmpi.engine.recording.progress import Outcome
 from aclmpi.engine.recording.recorder import LatestLoss
 from aclmpi.reports.tensorboard import Log
@@ -60,7 +60,8 @@ class Outcomes:
         self._tests = tests
         self._task = setup.data.task
         self._has_records = collects_records(setup.everyone.world)
-        self._scores_in_training = setup.everyone.world.aggregator.permits(MEAN_TEST_SCORES)
+        min_count = setup.everyone.world.aggregator.min_count
+        self._has_test_curve = (setup.data.federation.test_sizes >= min_count).any()
         self._logs: dict[str, Log] = {}
 
     def show_progress(self, job: Job, share: float) -> None:
@@ -128,7 +129,7 @@ class Outcomes:
         if job.kind.reports_loss:
             mean_losses = outcome.losses / np.diff(job.curve_ends)
             curves["loss"] = _points(job.curve_ends[1:].tolist(), mean_losses)
-        if self._scores_in_training and len(outcome.scores):
+        if self._has_test_curve and len(outcome.scores):
             curves[self._task.curve] = _points(job.marks, outcome.scores)
         return curves
 

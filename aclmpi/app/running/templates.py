@@ -16,7 +16,7 @@ from aclmpi.methods.registry import method_of
 from aclmpi.models import build_model, is_built_in
 from aclmpi.models.assignment import architectures
 from aclmpi.models.footprint import check_fits
-from aclmpi.models.state import constants_of, load_constants, load_state, state_of
+from aclmpi.models.state import constants_of, load_constants, load_state, move_to, state_of
 from aclmpi.plugins import MAIN, Code
 
 INITIAL_WEIGHTS = Label("a network's weights before training", Content.PUBLIC)
@@ -51,7 +51,7 @@ def build_templates(
                 code=code,
             )
             _check_suits_run(network, architecture, shape, config)
-            network.to(device)
+            move_to(network, device)
             check_fits(network, architecture, shape=shape, batch=batch_on_a_rank)
         if not is_built_in(architecture):
             _copy_from_root(network, world)
