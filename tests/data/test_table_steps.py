@@ -7,13 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from openpyxl.utils import get_column_letter
-from tables import DATA, HEADER, patients, save
+from tables import DATA, save
 
 from aclmpi import InputError
 from aclmpi.config import load_config
-from aclmpi.data.clients import SourceOverrides
-from aclmpi.data.schema import Schema
-from aclmpi.data.table import leaks, load
+from aclmpi.data.table import leaks
 from aclmpi.data.table.categories import Spelling
 from aclmpi.data.table.client_rows import ClientRows
 from aclmpi.data.table.column_kinds import ColumnKind, estimate_distinct_values, infer_kind
@@ -22,13 +20,11 @@ from aclmpi.data.table.headers import find_feature_columns
 from aclmpi.data.table.outcomes import TableOutcome
 from aclmpi.data.table.outlines import CellPosition
 from aclmpi.data.table.profiling import fit_categories, fit_number
+from aclmpi.data.table.protection import Pooling
 from aclmpi.data.table.splitting import RowSplitter
 from aclmpi.data.table.subjects import draw_split_keys
-from aclmpi.distributed.aggregator import Content, RestrictedAggregator
 from aclmpi.distributed.world import World
 from aclmpi.tasks.registry import find_task
-
-PUBLIC_BY_ASSUMPTION = {Content.PUBLIC, Content.SIZES, Content.SCHEMA}
 
 
 def data_config(**data):
@@ -41,7 +37,9 @@ def rows_with(values, name="x", **data):
     save(rows, ["hospital", name, "outcome"])
     table = read_examples(Path("t.csv"), data_config(**data))
     places = np.arange(len(rows))
-    return ClientRows(table=table, rows=places, clients=places % 2)
+    return ClientRows(
+        table=table, client_of_row=places % 2, client_numbers=np.arange(2), rows=places
+    )
 
 
 def split(held, reserved=()):
@@ -52,7 +50,6 @@ def split(held, reserved=()):
         outcome=outcome,
         client_names=["a", "b"],
         reserved_subjects=list(reserved),
-        private=False,
     )
     return splitter.split(held)
 
@@ -71,13 +68,15 @@ def split(held, reserved=()):
     ],
 )
 def test_what_a_column_holds(values, kind):
-    assert infer_kind([rows_with(values)], World(), key="x", name="x") is kind
+    assert infer_kind([rows_with(values)], Pooling(World()), key="x", name="x") is kind
 
 
 @pytest.mark.parametrize("distinct", [1, 30, 3000])
 def test_the_sketch_counts_distinct_values(distinct):
     held = rows_with([f"word{i % distinct}" for i in range(4000)])
-    assert estimate_distinct_values([held], "x", World()) == pytest.approx(distinct, rel=0.02)
+    assert estimate_distinct_values([held], "x", Pooling(World())) == pytest.approx(
+        distinct, rel=0.02
+    )
 
 
 def test_a_number_is_scaled_by_its_training_values():
@@ -101,7 +100,7 @@ def test_answers_in_several_words_become_two_categories():
 def test_a_reserved_subject_trains_wherever_its_key_falls():
     held = rows_with([f"s{i // 4}" for i in range(120)], subject="x")
     tested = ~split(held).is_training
-    split_keys = draw_split_keys(held, held.table.config, seed=0)
+    split_keys = draw_split_keys(held, seed=0)
     reserved = split_keys[tested][0]
     still_tested = ~split(held, [reserved]).is_training
     assert still_tested.tolist() == (tested & (split_keys != reserved)).tolist()
@@ -136,32 +135,3 @@ def test_feature_columns_are_spelt_as_in_the_first_file_and_must_be_in_all():
 def test_cell_addresses_agree_with_openpyxl():
     for column in (0, 25, 26, 701, 702, 16_383):
         assert CellPosition(6, column).address() == f"{get_column_letter(column + 1)}7"
-
-
-class RecordingAggregator(RestrictedAggregator):
-    """A private run's aggregator, which keeps the labels of all that it lets out."""
-
-    def __init__(self, world):
-        super().__init__(world, PUBLIC_BY_ASSUMPTION)
-        self.labels = set()
-
-    def release(self, label, value):
-        self.labels.add(label)
-        return super().release(label, value)
-
-
-def test_a_declared_schema_sends_only_names_and_sizes():
-    save(patients(), HEADER)
-    schema = Schema(
-        {
-            "age": ["0", "100"],
-            "dose": ["-1", "5"],
-            "région": ["Île", "Ost"],
-            "smoker": ["true", "false"],
-            "outcome": ["ill", "well"],
-        }
-    )
-    world = World()
-    world.aggregator = RecordingAggregator(world)
-    load(data_config(), 0, world, SourceOverrides(schema=schema, private=True))
-    assert {label.content for label in world.aggregator.labels} == {Content.PUBLIC, Content.SIZES}

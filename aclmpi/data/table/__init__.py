@@ -2,7 +2,8 @@
 
 `source.load` is the place to start reading. A table goes through these stages:
 
-    a file as text       files, which picks delimited, workbooks or parquet; rows, sheets, limits
+    a file as text       files, which picks delimited, workbooks or parquet; encodings, rows,
+                         sheets, limits
     cells as values      columns, which uses numbers, categories and cells
     rows as clients      layouts, client_rows; examples, for which rows count; headers
     what is predicted    outcomes; found by inference, or in a private run by declared
@@ -10,6 +11,7 @@
     the features         profiling, with column_kinds and spellings; or declared
     clients' examples    assembly, features
 
+Under `privacy` or `disclosure` the rows are guarded: see protection, guarded and notes.
 `leaks` warns of columns that would flatter the scores. `new_rows` reads a further table as a
 finished run read its own.
 """

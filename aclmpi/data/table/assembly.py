@@ -51,7 +51,7 @@ class ClientAssembler:
         order = np.lexsort((~held.is_training, held.clients))
         encoded = encode_rows(held.table, held.rows[order], features=self.features, text=self.text)
         assembled.columns_with_unseen.update(encoded.unseen)
-        shares = row_shares(held, self.config) if self.config.subject else None
+        shares = row_shares(held) if self.config.subject else None
 
         start = 0
         for client, places in held.places_by_client():
@@ -68,6 +68,7 @@ class ClientAssembler:
                     split_keys=_take(held.split_keys, training),
                     test_split_keys=_take(held.split_keys, test),
                     shares=_take(shares, training),
+                    test_shares=_take(shares, test),
                 )
             )
             lines = held.sheet.lines[held.rows[test]]

@@ -14,21 +14,43 @@ class ClientRows:
     """All the rows that some clients have in one table. A rank has one of these for each file."""
 
     table: ParsedTable
-    rows: np.ndarray  # their places in the table
-    clients: np.ndarray  # the number of each row's client
+    client_of_row: np.ndarray  # the client's number, for every row of the table
+    client_numbers: np.ndarray  # ascending. Under privacy, a client may have no row
+    rows: np.ndarray  # the places in the table of these clients' rows
 
     @property
     def sheet(self) -> Sheet:
         return self.table.sheet
 
+    @property
+    def clients(self) -> np.ndarray:
+        """The number of the client of each of `rows`."""
+        return self.client_of_row[self.rows]
+
+    def whole_file(self) -> "ClientRows":
+        """Return all rows of the file, also those of the clients that other ranks load.
+
+        What is judged from these needs no message, and comes out the same on any rank count.
+        """
+        return ClientRows(
+            table=self.table,
+            client_of_row=self.client_of_row,
+            client_numbers=np.unique(self.client_of_row),
+            rows=np.arange(self.sheet.row_count),
+        )
+
     def places_by_client(self) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each client's number, in ascending order, with the places of its rows in `rows`."""
-        order = np.argsort(self.clients, kind="stable")
-        clients, starts, sizes = np.unique(
-            self.clients[order], return_index=True, return_counts=True
-        )
-        for client, start, size in zip(clients.tolist(), starts, sizes, strict=True):
-            yield client, order[start : start + size]
+        clients = self.clients
+        order = np.argsort(clients, kind="stable")
+        starts = np.searchsorted(clients[order], self.client_numbers, side="left")
+        ends = np.searchsorted(clients[order], self.client_numbers, side="right")
+        for number, start, end in zip(self.client_numbers.tolist(), starts, ends, strict=True):
+            yield number, order[start:end]
+
+    def rows_by_client(self) -> list[np.ndarray]:
+        """Return the places in the table of each client's rows."""
+        return [self.rows[places] for _, places in self.places_by_client()]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,5 +68,8 @@ class SplitRows(ClientRows):
 
     def training_only(self) -> ClientRows:
         return ClientRows(
-            table=self.table, rows=self.training_rows, clients=self.clients[self.is_training]
+            table=self.table,
+            client_of_row=self.client_of_row,
+            client_numbers=self.client_numbers,
+            rows=self.training_rows,
         )

@@ -3,7 +3,8 @@
 It is judged on all rows, from counts that are summed over the ranks. No cell leaves its rank, so
 the values of a column that is left out, such as a patient's number, stay where they are.
 
-A private run comes here only with `privacy.schema: from-data`, and then sends these counts too.
+Guarded rows are judged by the same rules, but file by file and with no pooling; see guarded.py.
+With pooling, every rank must call the functions here.
 """
 
 import re
@@ -16,23 +17,15 @@ import numpy as np
 
 from aclmpi.data.table.cells import matches
 from aclmpi.data.table.client_rows import ClientRows
+from aclmpi.data.table.protection import Pooling
 from aclmpi.distributed.aggregator import Content, Label
-from aclmpi.distributed.world import World
 
 CELL_COUNTS = Label(
-    "how many of a column's cells are filled, words, dates or fractions",
-    Content.COUNTS,
-    despite_privacy=True,
+    "how many of a column's cells are filled, words, dates or fractions", Content.COUNTS
 )
-VALUE_SKETCH = Label(
-    "which hash buckets a column's values fill", Content.STATISTIC, despite_privacy=True
-)
-REPEATS_AND_GAPS = Label(
-    "how often a column's whole numbers repeat or skip", Content.COUNTS, despite_privacy=True
-)
-EXTREMES = Label(
-    "the least and the largest of a column's whole numbers", Content.STATISTIC, despite_privacy=True
-)
+VALUE_SKETCH = Label("which hash buckets a column's values fill", Content.STATISTIC)
+REPEATS_AND_GAPS = Label("how often a column's whole numbers repeat or skip", Content.COUNTS)
+EXTREMES = Label("the least and the largest of a column's whole numbers", Content.STATISTIC)
 
 # With fewer values than this, no column is taken for an identifier.
 MIN_ROWS_TO_JUDGE = 20
@@ -87,9 +80,11 @@ class CellCounts:
         return self.words > self.filled / 2
 
 
-def infer_kind(own_rows: Sequence[ClientRows], world: World, *, key: str, name: str) -> ColumnKind:
-    """Return what the column with this key and name holds. Every rank must call it."""
-    counts = count_cells(own_rows, key, world)
+def infer_kind(
+    own_rows: Sequence[ClientRows], pooling: Pooling, *, key: str, name: str
+) -> ColumnKind:
+    """Return what the column with this key and name holds."""
+    counts = count_cells(own_rows, key, pooling)
     if counts.filled == 0:
         return ColumnKind.EMPTY
     if counts.dates > counts.filled / 2:
@@ -97,13 +92,13 @@ def infer_kind(own_rows: Sequence[ClientRows], world: World, *, key: str, name: 
     if counts.words == 0 and counts.fractions > 0:
         return ColumnKind.NUMBERS
 
-    distinct = estimate_distinct_values(own_rows, key, world)
+    distinct = estimate_distinct_values(own_rows, key, pooling)
     if counts.filled >= MIN_ROWS_TO_JUDGE:
         if IDENTIFIER_NAME.search(name) and distinct > min(counts.filled / 2, MAX_CATEGORIES):
             return ColumnKind.IDENTIFIERS
         if counts.mostly_words and distinct > min(counts.filled / 2, MANY_VALUES):
             return ColumnKind.FREE_TEXT
-        if counts.words == 0 and _is_serial(own_rows, key, world, filled=counts.filled):
+        if counts.words == 0 and _is_serial(own_rows, key, pooling, filled=counts.filled):
             return ColumnKind.IDENTIFIERS
 
     if counts.words == 0:
@@ -114,8 +109,8 @@ def infer_kind(own_rows: Sequence[ClientRows], world: World, *, key: str, name: 
     return ColumnKind.CATEGORIES if counts.mostly_words else ColumnKind.NUMBERS_AND_WORDS
 
 
-def count_cells(own_rows: Sequence[ClientRows], key: str, world: World) -> CellCounts:
-    """Return how many of a column's cells are of each sort. Every rank must call it."""
+def count_cells(own_rows: Sequence[ClientRows], key: str, pooling: Pooling) -> CellCounts:
+    """Return how many of a column's cells are of each sort."""
     own_counts = np.zeros(4, np.int64)
     for held in own_rows:
         scan = held.table.scan(key)
@@ -127,21 +122,20 @@ def count_cells(own_rows: Sequence[ClientRows], key: str, world: World) -> CellC
             is_date = matches(held.sheet.columns[key], DATE_OR_TIME)[held.rows] & is_word
             date_count = is_date.sum()
         own_counts += [is_filled.sum(), is_word.sum(), date_count, is_fraction.sum()]
-    filled, words, dates, fractions = world.aggregator.sum(CELL_COUNTS, own_counts).tolist()
+    filled, words, dates, fractions = pooling.sum(CELL_COUNTS, own_counts).tolist()
     return CellCounts(filled=filled, words=words, dates=dates, fractions=fractions)
 
 
-def estimate_distinct_values(own_rows: Sequence[ClientRows], key: str, world: World) -> int:
-    """Return about how many distinct values a column has. Every rank must call it.
+def estimate_distinct_values(own_rows: Sequence[ClientRows], key: str, pooling: Pooling) -> int:
+    """Return about how many distinct values a column has.
 
     This is linear counting: n values leave a share of about exp(−n / B) of B hash buckets empty.
-    The ranks send the sketch before they know whether the column is kept.
     """
     is_filled = np.zeros(SKETCH_BUCKETS, np.uint8)
     for held in own_rows:
         values = (text.casefold() for text in _distinct_cells(held, key))
         is_filled[hash_into_buckets(values, SKETCH_BUCKETS)] = 1
-    empty_buckets = SKETCH_BUCKETS - int(world.aggregator.max(VALUE_SKETCH, is_filled).sum())
+    empty_buckets = SKETCH_BUCKETS - int(pooling.max(VALUE_SKETCH, is_filled).sum())
     return round(SKETCH_BUCKETS * np.log(SKETCH_BUCKETS / max(empty_buckets, 0.5)))
 
 
@@ -161,13 +155,13 @@ def _distinct_cells(held: ClientRows, key: str) -> list[str]:
     return cells.unique().to_pylist()
 
 
-def _is_serial(own_rows: Sequence[ClientRows], key: str, world: World, *, filled: int) -> bool:
-    """Return whether a column of whole numbers counts the rows. Every rank must call it.
+def _is_serial(own_rows: Sequence[ClientRows], key: str, pooling: Pooling, *, filled: int) -> bool:
+    """Return whether a column of whole numbers counts the rows.
 
     No client repeats such a number, and they run without gaps in each client, or nearly so over
     all clients together.
     """
-    with world.agreement():
+    with pooling.agreement():
         columns = [held.table.numbers(key)[held.rows] for held in own_rows]
 
     own_repeats = 0
@@ -182,8 +176,8 @@ def _is_serial(own_rows: Sequence[ClientRows], key: str, world: World, *, filled
         own_least = values[known].min(initial=own_least)
         own_largest = values[known].max(initial=own_largest)
 
-    repeats, gaps = world.aggregator.sum(REPEATS_AND_GAPS, np.array([own_repeats, own_gaps]))
-    largest, minus_least = world.aggregator.max(EXTREMES, np.array([own_largest, -own_least]))
+    repeats, gaps = pooling.sum(REPEATS_AND_GAPS, np.array([own_repeats, own_gaps]))
+    largest, minus_least = pooling.max(EXTREMES, np.array([own_largest, -own_least]))
     span = largest + minus_least + 1
     if repeats > 0 or span < MIN_ROWS_TO_JUDGE:
         return False

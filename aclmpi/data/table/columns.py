@@ -14,6 +14,7 @@ from aclmpi.data.table.numbers import (
     NumberScan,
     check_no_words,
     choose_decimal_mark,
+    parse_each_cell,
     parse_numbers,
     scan_numbers,
 )
@@ -33,13 +34,20 @@ class ParsedTable:
     """A sheet whose columns are parsed when they are first needed. Columns go by `column_key`.
 
     For a finished run's further rows, `training_mark` is the decimal mark of its training data.
+    With `row_by_row`, no cell can change how another is read.
     """
 
     def __init__(
-        self, sheet: Sheet, config: DataConfig, *, training_mark: str | None = None
+        self,
+        sheet: Sheet,
+        config: DataConfig,
+        *,
+        training_mark: str | None = None,
+        row_by_row: bool = False,
     ) -> None:
         self.sheet = sheet
         self.config = config
+        self.row_by_row = row_by_row
         self._training_mark = training_mark
         self._scans: dict[str, NumberScan] = {}
         self._numbers: dict[str, np.ndarray] = {}
@@ -66,7 +74,8 @@ class ParsedTable:
     def scan(self, key: str) -> NumberScan:
         """Return which cells of a column are numbers, words or missing."""
         if key not in self._scans:
-            self._scans[key] = scan_numbers(self.sheet.columns[key], self.config)
+            cells = self.sheet.columns[key]
+            self._scans[key] = scan_numbers(cells, self.config, row_by_row=self.row_by_row)
         return self._scans[key]
 
     @cached_property
@@ -83,9 +92,7 @@ class ParsedTable:
     def numbers(self, key: str) -> np.ndarray:
         """Return a column's values as written, with NaN where missing, or raise a CellError."""
         if key not in self._numbers:
-            scan = self.scan(key)
-            check_no_words(self.sheet, key, scan)
-            self._numbers[key] = parse_numbers(self.sheet, key, scan, self._decimal_mark(key))
+            self._numbers[key] = self._parse(key)
         return self._numbers[key]
 
     def has_percent_sign(self, key: str) -> np.ndarray:
@@ -107,21 +114,27 @@ class ParsedTable:
             if has_sign.any() and magnitude <= MAX_FRACTION_MAGNITUDE:
                 self._note_conversion(key, "10% is read as 0.1")
                 return np.where(has_sign, values / 100, values)
-        elif _are_fractions(values[~has_sign & ~np.isnan(values)], percent):
+        elif not self.row_by_row and _are_fractions(values[~has_sign & ~np.isnan(values)], percent):
             self._note_conversion(key, "0.1 is read as 10%")
             return np.where(has_sign, values, values * 100)
         return values
 
-    def _decimal_mark(self, key: str) -> str:
+    def _parse(self, key: str) -> np.ndarray:
+        scan = self.scan(key)
+        check_no_words(self.sheet, key, scan)
         if self.config.decimal:
-            return CONFIGURED_MARKS[self.config.decimal]
-        return choose_decimal_mark(
-            self.sheet,
-            key,
-            self.scan(key),
-            file_marks=self.proven_marks,
-            training_mark=self._training_mark,
-        )
+            mark = CONFIGURED_MARKS[self.config.decimal]
+        elif self.row_by_row:
+            return parse_each_cell(self.sheet, key, scan)
+        else:
+            mark = choose_decimal_mark(
+                self.sheet,
+                key,
+                scan,
+                file_marks=self.proven_marks,
+                training_mark=self._training_mark,
+            )
+        return parse_numbers(self.sheet, key, scan, mark)
 
     def _note_conversion(self, key: str, reading: str) -> None:
         note = f"{self.sheet.path.name}: in '{self.sheet.names[key]}', {reading}, as in training."

@@ -4,7 +4,6 @@ import contextlib
 import csv
 import io
 import itertools
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,23 +13,23 @@ import numpy as np
 
 from aclmpi.data.sources.reading import open_decompressed
 from aclmpi.data.table import limits
+from aclmpi.data.table.encodings import read_as_utf8, read_without_guessing
 from aclmpi.data.table.rows import HEADER_WITHIN, NumberedRow, sheet_from_rows
 from aclmpi.data.table.sheets import Sheet, SheetRequest
 from aclmpi.errors import CellError, InputError
-from aclmpi.text import UNICODE, decode
+from aclmpi.text import UNICODE
 
 # Of those that fit equally well, the first is taken. So where commas split the lines no better
 # than another separator does, they are decimal commas.
 SEPARATORS = "|\t;,"
 LINE_ENDS = "\n\r"
+TAB_SUFFIXES = {".tsv", ".tab"}
 
 MAX_LINE_BYTES = 2**22
 # More than a table may have columns, since a spreadsheet may add empty fields to a line.
 MAX_FIELDS = 2**15
 SCAN_BLOCK_BYTES = 2**18
 
-# An accented letter's UTF-8 bytes, read as Windows-1252. No word has these pairs.
-MISREAD_UTF8 = re.compile("Ã[\xa1-\xbf]")
 # A last line of our own, which shows whether a quotation mark swallowed the end of the file.
 END_MARKER = "\0"
 MAX_QUOTED_CHARACTERS = 20
@@ -39,11 +38,16 @@ MAX_QUOTED_CHARACTERS = 20
 def read_delimited(path: Path, request: SheetRequest) -> Sheet:
     """Return the sheet in a text file, which may be compressed."""
     _check_size(path)
-    content, encoding = _read_as_utf8(path)
-    separator = max(
-        SEPARATORS, key=lambda candidate: _try_separator(path, content, candidate, request)
-    )
-    rows = _parse_rows(path, content, separator)
+    if request.row_by_row:
+        content, encoding = read_without_guessing(path)
+        separator = _separator_of_header(path, content, request)
+    else:
+        content, encoding = read_as_utf8(path)
+        separator = max(
+            SEPARATORS, key=lambda candidate: _try_separator(path, content, candidate, request)
+        )
+    # Leniently parsed, one row's stray quotation mark could swallow the next row unnoticed.
+    rows = _parse_rows(path, content, separator, strict=request.row_by_row)
     sheet = sheet_from_rows(path, rows, request, separator=separator)
     if encoding not in UNICODE:
         sheet.notes.append(
@@ -82,20 +86,6 @@ def _check_size(path: Path) -> None:
                 )
 
 
-def _read_as_utf8(path: Path) -> tuple[bytes, str]:
-    """Return the file's text in UTF-8, which takes least memory, and the encoding that it had."""
-    with open_decompressed(path) as file:
-        text, encoding = decode(file.read(), path)
-    misread = MISREAD_UTF8.search(text) if encoding == "cp1252" else None
-    if misread:
-        line = text.count("\n", 0, misread.start()) + 1
-        raise InputError(
-            f"{path}, line {line}: the file mixes UTF-8 with another encoding. "
-            "Save it again as UTF-8."
-        )
-    return text.encode(), encoding
-
-
 @dataclass(frozen=True, order=True, kw_only=True)
 class _SeparatorFit:
     """How well a separator splits a file's first rows. More is better, field by field."""
@@ -108,12 +98,7 @@ def _try_separator(
     path: Path, content: bytes, separator: str, request: SheetRequest
 ) -> _SeparatorFit:
     """Return how well a separator splits the file's first rows."""
-    first_rows = []
-    # If this is the right separator, the error is met again when the whole file is parsed.
-    with contextlib.suppress(CellError):
-        for _, cells in itertools.islice(_parse_rows(path, content, separator), HEADER_WITHIN):
-            first_rows.append(cells)
-
+    first_rows = [cells for _, cells in _parse_first_rows(path, content, separator)]
     expected_columns = 0
     if request.has_header:
         split_rows = [cells for cells in first_rows if len(cells) > 1]
@@ -123,11 +108,43 @@ def _try_separator(
     return _SeparatorFit(expected_columns=expected_columns, median_width=median_width)
 
 
-def _parse_rows(path: Path, content: bytes, separator: str) -> Iterator[NumberedRow]:
+def _separator_of_header(path: Path, content: bytes, request: SheetRequest) -> str:
+    """Return the separator by the header alone, which is the first row to name all it should.
+
+    With no header to go by, it is a tab or a comma, as the file's name suggests.
+    """
+    if not request.has_header:
+        return "\t" if TAB_SUFFIXES.intersection(map(str.lower, path.suffixes)) else ","
+
+    ranking = {}
+    for separator in SEPARATORS:
+        for line, cells in _parse_first_rows(path, content, separator):
+            if request.is_whole_header(cells):
+                ranking[separator] = (line, -len(cells))  # the earliest, and then the widest
+                break
+    if ranking:
+        return min(ranking, key=lambda separator: ranking[separator])
+    # The run will stop for want of a column, so this only makes that error a helpful one.
+    return max(SEPARATORS, key=lambda candidate: _try_separator(path, content, candidate, request))
+
+
+def _parse_first_rows(path: Path, content: bytes, separator: str) -> list[NumberedRow]:
+    """Return the rows among which the header lies, as far as this separator can parse them."""
+    first_rows = []
+    # If this is the right separator, the error is met again when the whole file is parsed.
+    with contextlib.suppress(CellError):
+        for row in itertools.islice(_parse_rows(path, content, separator), HEADER_WITHIN):
+            first_rows.append(row)
+    return first_rows
+
+
+def _parse_rows(
+    path: Path, content: bytes, separator: str, *, strict: bool = False
+) -> Iterator[NumberedRow]:
     """Yield each row of UTF-8 `content`, with the line on which it starts."""
     text = io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
     lines = itertools.chain(text, [END_MARKER])
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
     end_row = [END_MARKER]
     line = 1
     try:

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from aclmpi.config import DataConfig
-from aclmpi.data.names import column_key
+from aclmpi.data.names import column_key, value_key
+from aclmpi.data.schema import Schema
 from aclmpi.data.table.categories import (
     MISSING_KEY,
     CategoryColumn,
@@ -13,27 +14,65 @@ from aclmpi.data.table.categories import (
 )
 from aclmpi.data.table.columns import ParsedTable
 from aclmpi.data.table.files import read_sheet
-from aclmpi.data.table.inference import look_like_measurements
-from aclmpi.data.table.sheets import Sheet
+from aclmpi.data.table.inference import is_listed_as_categorical, look_like_measurements
+from aclmpi.data.table.sheets import Sheet, TotalsCell
 from aclmpi.errors import InputError, listing
 from aclmpi.tasks.registry import configured_task
 from aclmpi.tasks.task import Task
 
 
-def read_examples(path: Path, config: DataConfig) -> ParsedTable:
-    """Return the examples in a file to train on, without the columns of `data.ignore`."""
+def read_examples(
+    path: Path, config: DataConfig, *, row_by_row: bool = False, schema: Schema | None = None
+) -> ParsedTable:
+    """Return the examples in a file to train on, without the columns of `data.ignore`.
+
+    With `row_by_row`, no row can change how another is read, nor can its place in the file.
+    """
     expected = list(config.roles)
     if config.text:
         expected.append(config.text)
     ignored = set(map(column_key, config.ignore)) - set(map(column_key, expected))
-    sheet = read_sheet(path, config, expected=expected, is_wanted=lambda key: key not in ignored)
+    sheet = read_sheet(
+        path,
+        config,
+        expected=expected,
+        is_wanted=lambda key: key not in ignored,
+        row_by_row=row_by_row,
+    )
 
-    if ends_in_totals(sheet, config):
+    if row_by_row:
+        sheet = _drop_all_totals_rows(sheet, config, schema)
+    elif ends_in_totals(sheet, config):
         sheet = sheet.drop_totals_row()
-    sheet = drop_unlabelled_rows(sheet, config, configured_task(config))
+    sheet = drop_unlabelled_rows(sheet, config, configured_task(config), row_by_row=row_by_row)
     if config.text:
         sheet.require_column(config.text, "data.text")
-    return ParsedTable(sheet, config)
+    return ParsedTable(sheet, config, row_by_row=row_by_row)
+
+
+def _drop_all_totals_rows(sheet: Sheet, config: DataConfig, schema: Schema | None) -> Sheet:
+    """Return the sheet without the rows that begin with "Total" or the like, and add a note."""
+    lines = [cell.line for cell in sheet.totals_cells if not _is_a_value(cell, config, schema)]
+    if lines:
+        sheet.notes.append(
+            f"{sheet.path.name}: skipped as rows of totals: line {listing(sorted(lines))}. If they "
+            "are examples, list their first word in privacy.schema or data.expect, or its "
+            "column in data.categorical."
+        )
+    return sheet.select_rows(~np.isin(sheet.lines, lines))
+
+
+def _is_a_value(cell: TotalsCell, config: DataConfig, schema: Schema | None) -> bool:
+    """Return whether the config says that a word such as "total" belongs in its column."""
+    if cell.column == column_key(config.client or ""):
+        known_values = config.expect
+    elif config.text and cell.column == column_key(config.text):
+        return True
+    elif schema and cell.column in schema:
+        known_values = schema.values(cell.column)
+    else:
+        return is_listed_as_categorical(cell.column, config)
+    return value_key(cell.text) in map(value_key, known_values)
 
 
 def ends_in_totals(sheet: Sheet, config: DataConfig) -> bool:
@@ -50,12 +89,14 @@ def ends_in_totals(sheet: Sheet, config: DataConfig) -> bool:
     return first_row_of_client == sheet.row_count - 1
 
 
-def drop_unlabelled_rows(sheet: Sheet, config: DataConfig, task: type[Task] | None) -> Sheet:
+def drop_unlabelled_rows(
+    sheet: Sheet, config: DataConfig, task: type[Task] | None, *, row_by_row: bool = False
+) -> Sheet:
     """Return the sheet without the rows that lack a target, and add a note of their lines.
 
     With no `task`, the sheet's own labels decide whether they are numbers.
     """
-    table = ParsedTable(sheet, config)
+    table = ParsedTable(sheet, config, row_by_row=row_by_row)
     key = sheet.require_column(config.label or "", "data.label")
     unlabelled = _find_missing_labels(table, key, task)
     _check_some_labelled(sheet, key, unlabelled)
@@ -83,7 +124,7 @@ def _find_missing_labels(table: ParsedTable, key: str, task: type[Task] | None) 
 
 
 def _check_some_labelled(sheet: Sheet, key: str, unlabelled: np.ndarray) -> None:
-    if unlabelled.all():
+    if sheet.row_count > 0 and unlabelled.all():
         raise InputError(f"{sheet.path}: column '{sheet.names[key]}' is empty. Fill in the labels.")
 
 

@@ -33,18 +33,24 @@ def table_stem(path: Path) -> str | None:
 
 
 def read_sheet(
-    path: Path, config: DataConfig, *, expected: Sequence[str], is_wanted: Callable[[str], bool]
+    path: Path,
+    config: DataConfig,
+    *,
+    expected: Sequence[str],
+    is_wanted: Callable[[str], bool],
+    row_by_row: bool = False,
 ) -> Sheet:
     """Return the table in a file of any kind, or in a folder of Parquet parts, as text.
 
     The header is found by the `expected` names of columns. `is_wanted` says, of a column's key,
-    whether its cells are needed.
+    whether its cells are needed. With `row_by_row`, no row can change how another is read.
     """
     request = SheetRequest(
         expected={column_key(name) for name in expected},
         is_wanted=is_wanted,
         has_header=config.header,
         worksheet=config.sheet,
+        row_by_row=row_by_row,
     )
     if path.is_dir():
         return read_parquet(path, request)

@@ -1,6 +1,6 @@
 """Finding a table's outcome from its data: classes or numbers, and which classes.
 
-A private run comes here only with `privacy.schema: from-data`.
+Guarded rows go by the same rules, but send less; see guarded.py.
 """
 
 import re
@@ -25,8 +25,8 @@ from aclmpi.errors import InputError
 from aclmpi.tasks.registry import configured_task, inferred_task
 from aclmpi.tasks.task import Task
 
-LABEL_COUNTS = Label("how often each value of the label occurs", Content.COUNTS)
-LABEL_VALUES = Label("which values the label takes", Content.SCHEMA)
+# With many values that occur once each, these are single rows' labels.
+LABEL_COUNTS = Label("how often each value of the label occurs", Content.PER_ROW)
 HAS_LEADING_ZEROS = Label("whether a label is a number with a leading zero", Content.SCHEMA)
 
 # Up to so many different numbers are classes: if all are whole, and otherwise.
@@ -47,7 +47,7 @@ def infer_outcome(
     if task and task.has_event:
         return TableOutcome(task=task), []
     if task and not task.has_classes:
-        return _numeric_outcome(task, own_rows, config, world), []
+        return numeric_outcome(task, own_rows, config, world), []
 
     label = config.label or ""
     own_counts: Counter[Spelling] = Counter()
@@ -57,7 +57,8 @@ def infer_outcome(
 
     # A rank that can tell by itself that the label is a measurement keeps its values.
     keeps_values = task is None and look_like_measurements(own_keys, config)
-    counts_by_rank = _collect_label_counts(None if keeps_values else own_counts, world)
+    sent = None if keeps_values else dict(own_counts.most_common(MAX_VALUES_SENT))
+    counts_by_rank = world.aggregator.collect(LABEL_COUNTS, sent)
     counts: Counter[Spelling] = Counter()
     for rank_counts in counts_by_rank:
         counts.update(rank_counts or {})
@@ -65,17 +66,10 @@ def infer_outcome(
     spellings = rank_spellings(counts)
 
     if task is None and (None in counts_by_rank or look_like_measurements(spellings, config)):
-        _check_not_codes(own_keys, label, world)
-        return _numeric_outcome(inferred_task(from_numbers=True), own_rows, config, world), notes
-
-    notes += spelling_notes(label, spellings)
-    class_count = len(spellings)
-    if task is None and class_count > 2 and _count_numbers(spellings, config) == class_count:
-        notes.append(
-            f"The {class_count} values of '{label}' are read as classes. To predict a number, "
-            "set data.task to regression."
-        )
-    return _class_outcome(task or inferred_task(from_numbers=False), spellings), notes
+        check_not_codes(own_keys, label, world)
+        return numeric_outcome(inferred_task(from_numbers=True), own_rows, config, world), notes
+    outcome, class_notes = class_outcome(spellings, config)
+    return outcome, notes + class_notes
 
 
 def look_like_measurements(keys: Collection[str], config: DataConfig) -> bool:
@@ -90,24 +84,7 @@ def is_listed_as_categorical(name: str, config: DataConfig) -> bool:
     return column_key(name) in map(column_key, config.categorical)
 
 
-def _collect_label_counts(
-    own_counts: Counter[Spelling] | None, world: World
-) -> list[dict[Spelling, int] | None]:
-    """Return each rank's counts of the label's values, or None where it keeps them.
-
-    Where no counts may be sent, a rank counts each of its values once. Every rank must call it.
-    """
-    may_count = world.aggregator.permits(LABEL_COUNTS)
-    if own_counts is None:
-        sent = None
-    elif may_count:
-        sent = dict(own_counts.most_common(MAX_VALUES_SENT))
-    else:
-        sent = dict.fromkeys(sorted(own_counts)[:MAX_VALUES_SENT], 1)
-    return world.aggregator.collect(LABEL_COUNTS if may_count else LABEL_VALUES, sent)
-
-
-def _check_not_codes(own_keys: set[str], label: str, world: World) -> None:
+def check_not_codes(own_keys: set[str], label: str, world: World) -> None:
     """Raise an InputError if any label is written like a postcode. Every rank must call it."""
     has_code = any(NUMBER_WITH_LEADING_ZERO.fullmatch(key) for key in own_keys)
     if any(world.aggregator.collect(HAS_LEADING_ZEROS, has_code)):
@@ -117,8 +94,20 @@ def _check_not_codes(own_keys: set[str], label: str, world: World) -> None:
         )
 
 
-def _class_outcome(task: type[Task], spellings: dict[str, list[str]]) -> TableOutcome:
-    """Return the outcome with these classes. Whole numbers stay numbers, and sort as such."""
+def class_outcome(
+    spellings: dict[str, list[str]], config: DataConfig
+) -> tuple[TableOutcome, list[str]]:
+    """Return the outcome with these classes, and notes. Whole numbers stay such, and sort so."""
+    label = config.label or ""
+    task = configured_task(config)
+    notes = spelling_notes(label, spellings)
+    class_count = len(spellings)
+    if task is None and class_count > 2 and _count_numbers(spellings, config) == class_count:
+        notes.append(
+            f"The {class_count} values of '{label}' are read as classes. To predict a number, "
+            "set data.task to regression."
+        )
+
     labels: list[Any]
     if _are_whole_numbers(spellings):
         keys = sorted(spellings, key=int)
@@ -126,10 +115,11 @@ def _class_outcome(task: type[Task], spellings: dict[str, list[str]]) -> TableOu
     else:
         keys = sorted(spellings, key=natural_order)
         labels = [spellings[key][0] for key in keys]
-    return TableOutcome(task=task, class_keys=keys, class_labels=labels)
+    task = task or inferred_task(from_numbers=False)
+    return TableOutcome(task=task, class_keys=keys, class_labels=labels), notes
 
 
-def _numeric_outcome(
+def numeric_outcome(
     task: type[Task], own_rows: Sequence[ClientRows], config: DataConfig, world: World
 ) -> TableOutcome:
     """Return the outcome of a label that holds numbers. Every rank must call it."""

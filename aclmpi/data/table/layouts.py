@@ -4,15 +4,17 @@ Either one file has a column that names each row's client, and every rank reads 
 folder has a file for each client, and a rank reads only its own.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from aclmpi.config import DataConfig
-from aclmpi.data.clients import check_client_count
-from aclmpi.data.names import natural_order
+from aclmpi.data.clients import SourceOverrides, check_client_count
+from aclmpi.data.names import natural_order, value_key
 from aclmpi.data.sources.folders import ClientEntry, file_size, place_clients, visible_entries
 from aclmpi.data.table.categories import CategoryColumn
 from aclmpi.data.table.client_rows import ClientRows
@@ -29,7 +31,7 @@ from aclmpi.storage.files import checksum
 
 IS_FOLDER = Label("whether data.path is a folder of clients' files", Content.PUBLIC)
 FILE_CHECKSUM = Label("the checksum of the table's file", Content.STATISTIC)
-ROWS_BY_CLIENT = Label("each client's number of rows, by the spelling of its name", Content.SIZES)
+CLIENT_NAMES = Label("the names of the clients in the table's file", Content.PUBLIC)
 
 
 class RowSource(Protocol):
@@ -45,7 +47,8 @@ class TableLayout:
     owners: np.ndarray  # the rank that loads each client
     movable: np.ndarray | bool  # whether every rank can read each client
     rows: RowSource
-    notes: list[str]
+    is_one_file: bool  # if so, every rank has read all of it
+    notes: list[str]  # on the spelling of the clients' names; they quote cells
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,14 @@ class OneFile:
 
     def read(self, clients: np.ndarray) -> list[ClientRows]:
         rows = np.flatnonzero(np.isin(self.client_of_row, clients))
-        return [ClientRows(table=self.table, rows=rows, clients=self.client_of_row[rows])]
+        return [
+            ClientRows(
+                table=self.table,
+                client_of_row=self.client_of_row,
+                client_numbers=clients,
+                rows=rows,
+            )
+        ]
 
 
 @dataclass(frozen=True)
@@ -65,27 +75,38 @@ class FilePerClient:
     """The files of the clients that this rank can see, which are opened only on request."""
 
     paths: dict[int, Path]
-    config: DataConfig
+    read_table: Callable[[Path], ParsedTable]
 
     def read(self, clients: np.ndarray) -> list[ClientRows]:
         return [self._read_file(client) for client in clients]
 
     def _read_file(self, client: int) -> ClientRows:
-        table = read_examples(self.paths[client], self.config)
+        table = self.read_table(self.paths[client])
         row_count = table.sheet.row_count
         return ClientRows(
-            table=table, rows=np.arange(row_count), clients=np.full(row_count, client)
+            table=table,
+            client_of_row=np.full(row_count, client),
+            client_numbers=np.array([client]),
+            rows=np.arange(row_count),
         )
 
 
-def find_layout(config: DataConfig, world: World) -> TableLayout:
+def find_layout(config: DataConfig, world: World, overrides: SourceOverrides) -> TableLayout:
     """Return the clients at `data.path`, and the rank that loads each. Every rank must call it."""
     path = config.path
     assert path is not None
+    read_table = partial(
+        read_examples, config=config, row_by_row=overrides.private, schema=overrides.schema
+    )
+    with world.agreement():
+        is_folder = is_folder_of_clients(path, config)
     # A host that keeps no client need not have the folder.
-    if any(world.aggregator.collect(IS_FOLDER, is_folder_of_clients(path, config))):
-        return _lay_out_folder(path, config, world)
-    return _lay_out_file(path, config, world)
+    if any(world.aggregator.collect(IS_FOLDER, is_folder)):
+        return _lay_out_folder(path, config, world, read_table=read_table)
+    with world.agreement():
+        table = read_table(path)
+        clients = _read_clients(table)
+    return _lay_out_file(table, clients, world, private=overrides.private)
 
 
 def is_folder_of_clients(path: Path, config: DataConfig) -> bool:
@@ -100,53 +121,74 @@ def is_folder_of_clients(path: Path, config: DataConfig) -> bool:
     return not (is_partitioned or config.client or path.suffix == ".parquet")
 
 
-def _lay_out_file(path: Path, config: DataConfig, world: World) -> TableLayout:
-    """Read the one file, and find its clients in the column that `data.client` names."""
-    with world.agreement():
-        table = read_examples(path, config)
-        if config.client is None:
-            raise InputError(
-                f"Set data.client to the column of {path.name} that names each row's "
-                f"client, one of: {listing(table.sheet.names.values(), 20)}."
-            )
-        column = read_client_column(table.sheet, config)
-    _check_same_copies(path, column, world)
+def _read_clients(table: ParsedTable) -> CategoryColumn:
+    """Return the column that names each row's client, which a single file must have."""
+    sheet = table.sheet
+    if table.config.client is None:
+        raise InputError(
+            f"Set data.client to the column of {sheet.path.name} that names each row's "
+            f"client, one of: {listing(sheet.names.values(), 20)}."
+        )
+    if sheet.row_count == 0:
+        raise InputError(f"{sheet.path} has no rows of data. Export it again.")
+    return read_client_column(sheet, table.config)
 
+
+def _lay_out_file(
+    table: ParsedTable, column: CategoryColumn, world: World, *, private: bool
+) -> TableLayout:
+    """Give the one file's clients to the ranks: by their sizes, or if `private` by name alone."""
     spellings = rank_spellings(column.count_spellings())
     keys = sorted(spellings, key=natural_order)
+    if private:
+        names = _choose_public_names(keys, spellings, table.config)
+    else:
+        names = [spellings[key][0] for key in keys]
+    _check_same_copies(table.sheet.path, names, world, private=private)
     check_client_count(len(keys))
+
     client_of_row = column.places_among(keys)
+    loads = np.ones(len(keys), np.int64) if private else np.bincount(client_of_row)
     return TableLayout(
-        names=[spellings[key][0] for key in keys],
-        owners=place(np.bincount(client_of_row), world.size),
+        names=names,
+        owners=place(loads, world.size),
         movable=True,
         rows=OneFile(table, client_of_row),
-        notes=_client_spelling_notes(config.client, spellings),
+        is_one_file=True,
+        notes=spelling_notes(table.config.client or "", spellings),
     )
 
 
-def _client_spelling_notes(column_name: str, spellings: dict[str, list[str]]) -> list[str]:
-    """Return notes on how the clients' names are spelt. They quote cells, even in a private run."""
-    return spelling_notes(column_name, spellings)
+def _choose_public_names(
+    keys: list[str], spellings: dict[str, list[str]], config: DataConfig
+) -> list[str]:
+    """Return the clients' names as `data.expect` spells them, or else as sorts first.
+
+    The most frequent spelling would tell of the rows' numbers.
+    """
+    expected = {value_key(name, match_case=config.match_case): name for name in config.expect}
+    return [expected.get(key) or min(spellings[key]) for key in keys]
 
 
-def _check_same_copies(path: Path, clients: CategoryColumn, world: World) -> None:
+def _check_same_copies(path: Path, names: list[str], world: World, *, private: bool) -> None:
     """Raise an InputError if the ranks read different files. Every rank must call it.
 
-    Where no checksum may be sent, they compare how many rows each client has.
+    A private run can compare only the clients' names.
     """
     if world.size == 1:
         return
     copies: list[Any]
-    if world.aggregator.permits(FILE_CHECKSUM):
-        copies = world.aggregator.collect(FILE_CHECKSUM, checksum(path))
+    if private:
+        copies = world.aggregator.collect(CLIENT_NAMES, names)
     else:
-        copies = world.aggregator.collect(ROWS_BY_CLIENT, sorted(clients.count_spellings().items()))
+        copies = world.aggregator.collect(FILE_CHECKSUM, checksum(path))
     if any(copy != copies[world.rank] for copy in copies):
         raise InputError(f"The hosts have different copies of {path}. Copy one to all.")
 
 
-def _lay_out_folder(folder: Path, config: DataConfig, world: World) -> TableLayout:
+def _lay_out_folder(
+    folder: Path, config: DataConfig, world: World, *, read_table: Callable[[Path], ParsedTable]
+) -> TableLayout:
     """Give each client's file to a rank that can see it. No file is opened yet."""
     if config.client:
         raise InputError(
@@ -158,7 +200,8 @@ def _lay_out_folder(folder: Path, config: DataConfig, world: World) -> TableLayo
         names=placed.names,
         owners=placed.owners,
         movable=placed.movable,
-        rows=FilePerClient(placed.paths, config),
+        rows=FilePerClient(placed.paths, read_table),
+        is_one_file=False,
         notes=[],
     )
 

@@ -14,14 +14,16 @@ from aclmpi.data.table.client_rows import SplitRows
 from aclmpi.data.table.column_kinds import IDENTIFIER_NAME, MIN_ROWS_TO_JUDGE, hash_into_buckets
 from aclmpi.data.table.features import Feature
 from aclmpi.data.table.outcomes import TableOutcome
+from aclmpi.data.table.protection import Pooling
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
 
 CLASS_COUNTS = Label("training rows in each class of the target", Content.COUNTS)
+# A value that occurs once shows its row's class.
 CROSS_TABLE = Label(
-    "training rows by class and by a column's hashed or binned value", Content.COUNTS
+    "training rows by class and by a column's hashed or binned value", Content.PER_ROW
 )
-ALL_WHOLE = Label("whether a column has whole numbers only", Content.STATISTIC)
+HAS_FRACTION = Label("whether a column has a number that is not whole", Content.STATISTIC)
 
 # A larger cross table is not worth sending.
 MAX_CROSS_TABLE_CELLS = 2**18
@@ -49,14 +51,14 @@ def leak_notes(
     columns: dict[str, str],
     features: list[Feature],
     has_subjects: bool,
+    pooled: bool,
 ) -> list[str]:
     """Return a warning for each of the `columns`, which are names by key, that seems to leak.
 
-    A run that may not send counts gets none. Every rank must call it.
+    Unless `pooled`, no cross table is sent, and the warnings are about this rank's rows alone.
+    Every rank must call it.
     """
-    if not world.aggregator.permits(CROSS_TABLE):
-        return []
-    tabulator = _Tabulator.for_outcome(own_rows, outcome, world)
+    tabulator = _Tabulator.for_outcome(own_rows, outcome, world, pooled=pooled)
     class_totals = tabulator.count_classes()
     if class_totals.sum() - class_totals.max() < MIN_ROWS_TO_JUDGE:
         return []
@@ -135,16 +137,16 @@ class _CrossTables:
 
 @dataclass(frozen=True, kw_only=True)
 class _Tabulator:
-    """Counts the training rows of all ranks by class. Every rank must call each public method."""
+    """Counts training rows by class. With pooling, every rank must call each public method."""
 
     own_rows: Sequence[SplitRows]
     classes: np.ndarray  # of this rank's training rows, table after table
     class_count: int
-    world: World
+    pooling: Pooling
 
     @classmethod
     def for_outcome(
-        cls, own_rows: Sequence[SplitRows], outcome: TableOutcome, world: World
+        cls, own_rows: Sequence[SplitRows], outcome: TableOutcome, world: World, *, pooled: bool
     ) -> "_Tabulator":
         targets = [held.targets for held in own_rows]
         by_table, class_count = outcome.task.coarse_classes(targets, len(outcome.class_keys), world)
@@ -152,12 +154,15 @@ class _Tabulator:
             classes[held.is_training] for held, classes in zip(own_rows, by_table, strict=True)
         ]
         return cls(
-            own_rows=own_rows, classes=_join(training_classes), class_count=class_count, world=world
+            own_rows=own_rows,
+            classes=_join(training_classes),
+            class_count=class_count,
+            pooling=Pooling(world if pooled else None),
         )
 
     def count_classes(self) -> np.ndarray:
         own_counts = np.bincount(self.classes, minlength=self.class_count)
-        return self.world.aggregator.sum(CLASS_COUNTS, own_counts)
+        return self.pooling.sum(CLASS_COUNTS, own_counts)
 
     def tabulate(self, key: str, feature: Feature | None) -> _CrossTables:
         """Return the cross tables of a column, whose `feature` is None if it is left out."""
@@ -171,8 +176,8 @@ class _Tabulator:
 
     def _is_whole(self, key: str) -> bool:
         fractional_parts = (held.table.numbers(key)[held.rows] % 1 for held in self.own_rows)
-        own_are_whole = not any(np.nan_to_num(parts).any() for parts in fractional_parts)
-        return all(self.world.aggregator.collect(ALL_WHOLE, own_are_whole))
+        has_fraction = any(np.nan_to_num(parts).any() for parts in fractional_parts)
+        return not self.pooling.max(HAS_FRACTION, np.array([has_fraction], np.uint8)).any()
 
     def _count_by_value(self, key: str) -> np.ndarray:
         """Return the cross table with a row for each bucket of the values' hashes."""
@@ -198,7 +203,7 @@ class _Tabulator:
     def _sum_cross_table(self, values: np.ndarray, value_count: int) -> np.ndarray:
         cells = values * self.class_count + self.classes
         own_counts = np.bincount(cells, minlength=value_count * self.class_count)
-        counts = self.world.aggregator.sum(CROSS_TABLE, own_counts)
+        counts = self.pooling.sum(CROSS_TABLE, own_counts)
         return counts.reshape(value_count, self.class_count)
 
 

@@ -2,10 +2,11 @@
 
 It takes three steps, since "1,234" is a number in two ways. `scan_numbers` finds what each cell
 could be, `choose_decimal_mark` settles on one way for the column, and `parse_numbers` reads it.
+Under privacy `parse_each_cell` takes the place of the last two.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -75,18 +76,21 @@ class NumberScan:
         return marks
 
 
-def scan_numbers(cells: pa.Array, config: DataConfig) -> NumberScan:
-    """Return which cells are missing, and which are numbers with either decimal mark."""
+def scan_numbers(cells: pa.Array, config: DataConfig, *, row_by_row: bool = False) -> NumberScan:
+    """Return which cells are missing, and which are numbers with either decimal mark.
+
+    With `row_by_row`, no step is spared because of what the other cells hold.
+    """
     markers = [*NO_NUMBER, *map(value_key, config.missing)]
     missing = is_among(pc.utf8_lower(cells), markers)
     fits_point = matches(cells, _number_pattern(POINT))
 
-    undecorated = _undecorate_cells(cells, ~(missing | fits_point))
+    undecorated = _undecorate_cells(cells, ~(missing | fits_point), even_words=row_by_row)
     if undecorated is not None:
         cells = undecorated
         fits_point = matches(cells, _number_pattern(POINT))
 
-    if config.missing and fits_point.any():  # -999 and -999.0 are the same marker
+    if config.missing and (row_by_row or fits_point.any()):  # -999 and -999.0 are one marker
         whole_numbers = pc.replace_substring_regex(cells, TRAILING_ZERO_DECIMALS, "")
         missing = missing | is_among(whole_numbers, markers)
     return NumberScan(
@@ -97,13 +101,16 @@ def scan_numbers(cells: pa.Array, config: DataConfig) -> NumberScan:
     )
 
 
-def _undecorate_cells(cells: pa.Array, unusual: np.ndarray) -> pa.Array | None:
-    """Return the column with its `unusual` cells undecorated, or None if all of those are words."""
+def _undecorate_cells(cells: pa.Array, unusual: np.ndarray, *, even_words: bool) -> pa.Array | None:
+    """Return the column with its `unusual` cells undecorated, or None if there is no need.
+
+    Unless `even_words`, there is none if all of those are words.
+    """
     if not unusual.any():
         return None
     mask = pa.array(unusual)
     distinct = cells.filter(mask).dictionary_encode()
-    if not matches(distinct.dictionary, NO_LETTER_BUT_AN_EXPONENT).any():
+    if not even_words and not matches(distinct.dictionary, NO_LETTER_BUT_AN_EXPONENT).any():
         return None
     plain = pa.array(map(_undecorate, distinct.dictionary.to_pylist()), pa.large_string())
     return pc.replace_with_mask(cells, mask, plain.take(distinct.indices))
@@ -134,7 +141,8 @@ def choose_decimal_mark(
     """Return the decimal mark of a column, by the evidence of its cells, or raise a CellError.
 
     The column's own cells count first, then the `file_marks` that the file's other cells prove,
-    then the mark that the training data proved. So one row can change how another is read.
+    then the mark that the training data proved. So one row can change how another is read,
+    which a private run must not allow.
     """
     if scan.proven_marks():
         return POINT if scan.fits_point.sum() >= scan.fits_comma.sum() else COMMA
@@ -149,9 +157,15 @@ def choose_decimal_mark(
     ):
         return training_mark
 
+    _check_unambiguous(sheet, key, scan, undecided=~scan.missing)
+    return POINT
+
+
+def _check_unambiguous(sheet: Sheet, key: str, scan: NumberScan, *, undecided: np.ndarray) -> None:
+    """Raise a CellError unless a decimal point is safe to assume in the `undecided` cells."""
     # Files with semicolons come from where a point may stand between thousands.
     pattern = EITHER_MARK_BETWEEN_DIGITS if sheet.separator == ";" else COMMA_BETWEEN_DIGITS
-    ambiguous = matches(scan.cells, pattern) & ~scan.missing
+    ambiguous = matches(scan.cells, pattern) & undecided
     if ambiguous.any():
         raise sheet.cell_error(
             key,
@@ -159,7 +173,18 @@ def choose_decimal_mark(
             ", which could be thousands or decimals. "
             "Set data.decimal to point or comma, or write it so that it cannot be both.",
         )
-    return POINT
+
+
+def parse_each_cell(sheet: Sheet, key: str, scan: NumberScan) -> np.ndarray:
+    """Return a column's values, each by the decimal mark that its own cell shows.
+
+    Raises a CellError at a cell such as "1,234", which only other rows could explain.
+    """
+    _check_unambiguous(sheet, key, scan, undecided=scan.fits_point & scan.fits_comma)
+    with_point = parse_numbers(sheet, key, replace(scan, missing=~scan.fits_point), POINT)
+    needs_comma = scan.fits_comma & ~scan.fits_point
+    with_comma = parse_numbers(sheet, key, replace(scan, missing=~needs_comma), COMMA)
+    return np.where(needs_comma, with_comma, with_point)
 
 
 def parse_numbers(sheet: Sheet, key: str, scan: NumberScan, decimal_mark: str) -> np.ndarray:

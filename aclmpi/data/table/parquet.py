@@ -92,6 +92,8 @@ class _PartsReader:
         joined = {}
         for name in list(self._chunks_by_column):
             joined[name] = pa.concat_arrays(self._chunks_by_column.pop(name))
+        if self._row_count == 0:
+            joined = dict.fromkeys(self._header, pa.array([], pa.large_string()))
         return sheet_from_columns(
             self._path,
             self._request,

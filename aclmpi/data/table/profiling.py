@@ -6,6 +6,8 @@ from the training rows alone, so that the test rows cannot shape the model.
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from aclmpi.data.table.categories import Spelling
 from aclmpi.data.table.client_rows import ClientRows, SplitRows
 from aclmpi.data.table.column_kinds import MAX_CATEGORIES, ColumnKind, infer_kind
 from aclmpi.data.table.features import Feature
+from aclmpi.data.table.protection import Pooling
 from aclmpi.data.table.spellings import (
     count_by_key,
     merge_yes_and_no,
@@ -27,16 +30,52 @@ from aclmpi.distributed.moments import pooled_moments
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
 
-HAS_MISSING = Label("whether a column of numbers has missing values", Content.SCHEMA)
-PERCENT_SUMS = Label("the number and the sum of a column's percentages", Content.SCHEMA)
+HAS_MISSING = Label("whether a column of numbers has missing values", Content.STATISTIC)
+PERCENT_SUMS = Label("the number and the sum of a column's percentages", Content.STATISTIC)
+VALUE_COUNT = Label("the number of values behind a column's mean", Content.SIZES)
 
 # How many columns a note names.
 MAX_LEFT_OUT_SHOWN = 10
 MAX_FEATURES_SHOWN = 12
 
 
+class ColumnProfiler(Protocol):
+    """Learns about a column from all ranks' rows. Every rank must call each method."""
+
+    def infer_kind(self, key: str, name: str) -> ColumnKind:
+        """Return what the column holds."""
+
+    def fit_number(self, key: str, name: str) -> Feature:
+        """Return the feature that standardises the column's training values."""
+
+    def count_categories(self, key: str, *, min_count: int) -> Counter[Spelling]:
+        """Return the training categories that occur `min_count` times, with counts to rank them."""
+
+
+@dataclass(frozen=True)
+class PooledProfiler:
+    """The profiler for rows that are not guarded, which sums exact counts over the ranks."""
+
+    own_rows: Sequence[SplitRows]
+    world: World
+
+    def infer_kind(self, key: str, name: str) -> ColumnKind:
+        return infer_kind(self.own_rows, Pooling(self.world), key=key, name=name)
+
+    def fit_number(self, key: str, name: str) -> Feature:
+        return fit_number(self.own_rows, self.world, key=key, name=name)
+
+    def count_categories(self, key: str, *, min_count: int) -> Counter[Spelling]:
+        own_counts: Counter[Spelling] = Counter()
+        for held in self.own_rows:
+            own_counts.update(held.table.categories(key).count_spellings(held.training_rows))
+        return count_frequent(
+            own_counts, self.world, min_uses=min_count, word_of=lambda spelling: spelling.key
+        )
+
+
 def choose_features(
-    own_rows: Sequence[SplitRows], columns: dict[str, str], config: DataConfig, world: World
+    profiler: ColumnProfiler, columns: dict[str, str], config: DataConfig
 ) -> tuple[list[Feature], list[str]]:
     """Return a feature for each of the `columns` that can be learnt from, and notes for the user.
 
@@ -48,15 +87,15 @@ def choose_features(
     notes = []
     left_out: dict[ColumnKind, list[str]] = {}
     for key, name in sorted(columns.items()):
-        kind = configured_kinds.get(key) or infer_kind(own_rows, world, key=key, name=name)
+        kind = configured_kinds.get(key) or profiler.infer_kind(key, name)
         if kind is ColumnKind.NUMBERS_AND_WORDS:
             notes.append(f"Column '{name}' has both numbers and words, and is read as categories.")
             kind = ColumnKind.CATEGORIES
 
         if kind is ColumnKind.NUMBERS:
-            features.append(fit_number(own_rows, world, key=key, name=name))
+            features.append(profiler.fit_number(key, name))
         elif kind is ColumnKind.CATEGORIES:
-            counts = _count_categories(own_rows, world, key=key, min_count=config.min_count)
+            counts = profiler.count_categories(key, min_count=config.min_count)
             feature, category_notes = fit_categories(counts, key=key, name=name)
             features.append(feature)
             notes += category_notes
@@ -79,7 +118,10 @@ def _configured_kinds(config: DataConfig) -> dict[str, ColumnKind]:
 
 
 def fit_number(own_rows: Sequence[SplitRows], world: World, *, key: str, name: str) -> Feature:
-    """Return the feature that standardises a column's training values. Every rank must call it."""
+    """Return the feature that standardises a column's training values. Every rank must call it.
+
+    A column with too few values to hide any one of them is left as it is.
+    """
     percent = mean_percentage([held.training_only() for held in own_rows], key, world)
     by_table = [
         held.table.numbers_in_training_units(key, percent=percent)[held.training_rows]
@@ -87,7 +129,10 @@ def fit_number(own_rows: Sequence[SplitRows], world: World, *, key: str, name: s
     ]
     values = np.concatenate([np.zeros(0), *by_table])
     is_missing = np.isnan(values)
-    scale = pooled_moments(values[~is_missing, None], world).scale_of(0)
+    known = values[~is_missing]
+    if _are_too_few(len(known), world):
+        known = known[:0]
+    scale = pooled_moments(known[:, None], world).scale_of(0)
     (any_missing,) = world.aggregator.max(HAS_MISSING, np.array([is_missing.any()], np.uint8))
     return Feature(
         key=key,
@@ -113,25 +158,23 @@ def mean_percentage(own_rows: Sequence[ClientRows], key: str, world: World) -> f
             percentages = values[held.table.has_percent_sign(key)[held.rows]]
             own_count += len(percentages)
             own_total += percentages.sum()
+    if _are_too_few(own_count, world):
+        return None
     count, total = world.aggregator.sum(PERCENT_SUMS, np.array([own_count, own_total], float))
     if count == 0:
         return None
     return float(f"{total / count:.3g}")
 
 
-def _count_categories(
-    own_rows: Sequence[SplitRows], world: World, *, key: str, min_count: int
-) -> Counter[Spelling]:
-    """Return all ranks' training counts of the categories that occur `min_count` times or more.
+def _are_too_few(own_count: int, world: World) -> bool:
+    """Return whether all ranks' values are fewer than a stored mean may stand for.
 
-    The counts are exact, also under `privacy.schema: from-data`. Every rank must call it.
+    Every rank must call it.
     """
-    own_counts: Counter[Spelling] = Counter()
-    for held in own_rows:
-        own_counts.update(held.table.categories(key).count_spellings(held.training_rows))
-    return count_frequent(
-        own_counts, world, min_uses=min_count, word_of=lambda spelling: spelling.key
-    )
+    if world.aggregator.min_count == 1:
+        return False
+    (count,) = world.aggregator.sum(VALUE_COUNT, np.array([own_count]))
+    return bool(count < world.aggregator.min_count)
 
 
 def fit_categories(counts: Counter[Spelling], *, key: str, name: str) -> tuple[Feature, list[str]]:

@@ -35,7 +35,13 @@ def find_header(first_rows: list[list[str]], request: SheetRequest) -> int:
 
     Of the rows that are over half as full as the fullest, it is the one that names most of the
     expected columns, and among those the fullest. If none names any, it is the first.
+
+    When reading row by row, the rows below it have no say: it is the first that names them all.
     """
+    if request.row_by_row:
+        headers = (place for place, row in enumerate(first_rows) if request.is_whole_header(row))
+        return next(headers, 0)
+
     filled = [count_filled(cells) for cells in first_rows]
     candidates = [place for place, count in enumerate(filled) if 2 * count > max(filled)]
     if not candidates:

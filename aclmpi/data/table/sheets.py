@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from aclmpi.data.names import column_key, tidy
 from aclmpi.data.table import limits
+from aclmpi.data.table.cells import is_among
 from aclmpi.errors import CellError, InputError, suggest
 
 TOTALS_WORDS = ("total", "totals", "grand total", "sum", "mean", "average", "summe", "gesamt")
@@ -24,11 +25,26 @@ class SheetRequest:
     is_wanted: Callable[[str], bool]  # the other columns' cells are not examined
     has_header: bool = True
     worksheet: str | None = None
+    # For privacy: only the header may decide how a row is read, and never another row.
+    row_by_row: bool = False
 
     def count_expected(self, cells: list[str]) -> int:
         """Return how many of the expected columns a row names."""
         within_limit = cells[: limits.MAX_COLUMNS + 1]
         return len(self.expected.intersection(map(column_key, within_limit)))
+
+    def is_whole_header(self, cells: list[str]) -> bool:
+        """Return whether a row has several fields, and names every expected column."""
+        return len(cells) > 1 and self.count_expected(cells) == len(self.expected)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TotalsCell:
+    """A row's first filled cell, which says "Total" or the like."""
+
+    line: int
+    column: str  # its key
+    text: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +58,8 @@ class Sheet:
     separator: str | None  # None for a kind of file that stores numbers as numbers
     notes: list[str]  # for the user. Later steps add to it, and a selection of rows shares it
     totals_column: str | None  # the column in which the last row says "Total" or the like
+    # Of a sheet that is read row by row, in which the last row is like any other.
+    totals_cells: list[TotalsCell]
 
     @property
     def row_count(self) -> int:
@@ -102,12 +120,14 @@ def sheet_from_columns(
     `columns` has an entry for each name in `header`, which is None if the column was left unread.
     They are taken one at a time, so that with a generator only one is ever held twice.
     """
-    _check_has_rows(path, lines)
+    if not request.row_by_row:  # or a client's last row could not be removed
+        _check_has_rows(path, lines)
     names: dict[str, str] = {}
     wanted_columns: dict[str, pa.Array] = {}
     all_notes = list(notes)
     totals_column = None
-    last_row_has_begun = False
+    totals_cells = []
+    has_begun = np.zeros(len(lines), bool)
 
     for number, (name, untrimmed) in enumerate(zip(header, columns, strict=True), start=1):
         key = column_key(name)
@@ -119,15 +139,18 @@ def sheet_from_columns(
             continue
 
         cells = pc.utf8_trim_whitespace(untrimmed)
-        # Only the first filled cell of the last row can mark it as a row of totals.
-        if not last_row_has_begun and cells[-1].as_py():
-            last_row_has_begun = True
-            if _ends_in_totals_word(cells):
-                totals_column = key
+        # Only a row's first filled cell can mark it as a row of totals.
+        is_filled = pc.not_equal(cells, "").to_numpy(zero_copy_only=False)
+        begins_here = is_filled & ~has_begun
+        has_begun |= is_filled
+        if request.row_by_row:
+            totals_cells += _find_totals_cells(cells.filter(begins_here), lines[begins_here], key)
+        elif begins_here[-1] and _ends_in_totals_word(cells):
+            totals_column = key
 
         if key and request.is_wanted(key):
             wanted_columns[key] = cells
-        elif not key and pc.any(pc.not_equal(cells, "")).as_py():
+        elif not key and is_filled.any():
             all_notes.append(f"{path.name}: column {number} has no name, and is left out.")
 
     return Sheet(
@@ -138,15 +161,27 @@ def sheet_from_columns(
         separator=separator,
         notes=all_notes,
         totals_column=totals_column,
+        totals_cells=totals_cells,
     )
 
 
 def _ends_in_totals_word(cells: pa.Array) -> bool:
     """Return whether a column's last cell says "Total" or the like, as no other of its cells do."""
     last = cells[-1].as_py()
-    if column_key(last).rstrip(":") not in TOTALS_WORDS:
-        return False
-    return pc.equal(cells, last).true_count == 1
+    return _is_totals_word(last) and pc.equal(cells, last).true_count == 1
+
+
+def _find_totals_cells(cells: pa.Array, lines: np.ndarray, key: str) -> list[TotalsCell]:
+    """Return those of a column's cells, on these lines, that say "Total" or the like."""
+    words = [text for text in cells.unique().to_pylist() if _is_totals_word(text)]
+    return [
+        TotalsCell(line=int(lines[row]), column=key, text=cells[int(row)].as_py())
+        for row in np.flatnonzero(is_among(cells, words))
+    ]
+
+
+def _is_totals_word(text: str) -> bool:
+    return column_key(text).rstrip(":") in TOTALS_WORDS
 
 
 def _check_has_rows(path: Path, lines: np.ndarray) -> None:

@@ -9,48 +9,51 @@ import numpy as np
 
 from aclmpi.config import DataConfig
 from aclmpi.data.clients import LoadedClients, Reader, SourceOverrides, TextEncoder
-from aclmpi.data.features.vocabulary import Vocabulary, learn_vocabulary
+from aclmpi.data.features.vocabulary import Vocabulary, learn_client_vocabulary
 from aclmpi.data.table.assembly import ClientAssembler
 from aclmpi.data.table.client_rows import ClientRows, SplitRows
 from aclmpi.data.table.declared import INPUT_RANGE, read_declaration, with_declared_task
 from aclmpi.data.table.features import Feature
+from aclmpi.data.table.guarded import GuardedProfiler, infer_guarded_outcome
 from aclmpi.data.table.headers import collect_headers, find_feature_columns
 from aclmpi.data.table.inference import infer_outcome
 from aclmpi.data.table.layouts import find_layout
 from aclmpi.data.table.leaks import leak_notes
+from aclmpi.data.table.notes import LoadingNotes, collect_union
 from aclmpi.data.table.outcomes import TableOutcome
-from aclmpi.data.table.profiling import choose_features
-from aclmpi.data.table.splitting import RowSplitter
-from aclmpi.data.table.subjects import check_subjects_on_one_side, reserve_for_training
+from aclmpi.data.table.profiling import ColumnProfiler, PooledProfiler, choose_features
+from aclmpi.data.table.protection import Protection
+from aclmpi.data.table.splitting import RowSplitter, prepare_splitter, split_own_rows
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
-from aclmpi.errors import InputError, listing
+from aclmpi.errors import InputError
 
-ROW_COUNT = Label("the number of rows that a rank holds", Content.SIZES)
 DECIMAL_MARKS = Label("the decimal marks that a file's cells prove", Content.STATISTIC)
-FILE_NOTES = Label("notes on reading a file, with the lines that were skipped", Content.PER_ROW)
-COLUMNS_WITH_UNSEEN = Label("the columns with a rare or unseen category", Content.STATISTIC)
 
 MAX_VALUES_PER_RANK = 2**30
 # How many tokens of a text are read, where the data may not decide and `data.tokens` does not.
 DECLARED_TOKENS = 64
-MAX_FILE_NOTES = 10
 
 
 def load(config: DataConfig, seed: int, world: World, given: SourceOverrides) -> LoadedClients:
     """Return this rank's clients of the table at `data.path`. Every rank must call it."""
+    protection = Protection.of_run(given)
+    notes = LoadingNotes(protection)
     if given.schema:
         config = with_declared_task(config, given.schema)
 
     # Read this rank's rows.
-    layout = find_layout(config, world)
-    notes = list(layout.notes)
+    layout = find_layout(config, world, given)
     began = time.perf_counter()
     with world.agreement():
         own_rows = layout.rows.read(np.flatnonzero(layout.owners == world.rank))
     read_seconds = time.perf_counter() - began
     headers = collect_headers([held.sheet for held in own_rows], world)
     columns = find_feature_columns(headers, config)
+    # What all ranks have read, only one of them need tell of.
+    tells_of_files = world.is_root or not (protection.guards_rows and layout.is_one_file)
+    if tells_of_files:
+        notes.add_about_rows(layout.notes)
 
     # Settle what is predicted, which the split needs.
     declaration = None
@@ -59,36 +62,32 @@ def load(config: DataConfig, seed: int, world: World, given: SourceOverrides) ->
         declaration = read_declaration(given.schema, columns, config, needs_words=needs_words)
         outcome = declaration.outcome
     else:
-        outcome, outcome_notes = infer_outcome(own_rows, config, world)
-        notes += outcome_notes
+        outcome = _infer_outcome(own_rows, config, world, notes)
 
     splitter = RowSplitter(
-        config=config,
-        seed=seed,
-        outcome=outcome,
-        client_names=layout.names,
-        reserved_subjects=reserve_for_training(own_rows, config, seed, world),
-        private=given.private,
+        config=config, seed=seed, outcome=outcome, client_names=layout.names, protection=protection
     )
-    split_rows = _split_own_rows(own_rows, splitter, world)
+    splitter = prepare_splitter(splitter, own_rows, world)
+    split_rows = split_own_rows(splitter, own_rows, world)
 
     # Settle what it is predicted from, which only the training rows may decide.
     if declaration:
         features = declaration.features
     else:
-        features, feature_notes = choose_features(split_rows, columns, config, world)
-        notes += feature_notes
-    notes += leak_notes(
-        split_rows,
-        world,
-        outcome=outcome,
-        columns=columns,
-        features=features,
-        has_subjects=bool(config.subject),
-    )
+        features = _infer_features(split_rows, columns, config, world, notes)
+    if not protection.is_private:
+        warnings = leak_notes(
+            split_rows,
+            world,
+            outcome=outcome,
+            columns=columns,
+            features=features,
+            has_subjects=bool(config.subject),
+            pooled=not protection.guards_rows,
+        )
+        notes.add_about_rows(warnings)
     text, text_notes = _choose_text_encoder(split_rows, config, world, given)
-    notes += text_notes
-    _check_inputs_fit(split_rows, world, features=features, text=text)
+    notes.stored += text_notes
 
     # Make the examples.
     assembler = ClientAssembler(
@@ -96,12 +95,13 @@ def load(config: DataConfig, seed: int, world: World, given: SourceOverrides) ->
     )
     began = time.perf_counter()
     with world.agreement():
+        _check_inputs_fit(split_rows, features=features, text=text)
         assembled = assembler.assemble(split_rows)
     read_seconds += time.perf_counter() - began
 
-    decimal_mark = _find_decimal_mark(own_rows, world)
-    file_notes = _collect_file_notes(own_rows, world)
-    unseen_notes = _collect_unseen_notes(assembled.columns_with_unseen, world)
+    decimal_mark = None if protection.is_private else _find_decimal_mark(own_rows, world)
+    notes.add_from_sheets([held.sheet for held in own_rows] if tells_of_files else [], world)
+    notes.add_unseen_categories(assembled.columns_with_unseen, world)
     return LoadedClients(
         names=layout.names,
         owners=layout.owners,
@@ -114,20 +114,39 @@ def load(config: DataConfig, seed: int, world: World, given: SourceOverrides) ->
         levels=INPUT_RANGE if declaration else None,
         ends=outcome.declared_range,
         reader=_reading_rules(outcome, features, text=text, decimal_mark=decimal_mark),
-        notes=file_notes + notes + unseen_notes,
-        tested=assembled.tested,
+        notes=notes.stored,
+        local_notes=notes.local,
+        split_fingerprint=splitter.secret.fingerprint if splitter.secret else None,
+        tested=[] if protection.guards_rows else assembled.tested,
     )
 
 
-def _split_own_rows(
-    own_rows: Sequence[ClientRows], splitter: RowSplitter, world: World
-) -> list[SplitRows]:
-    """Split this rank's rows, and check a split that the user made. Every rank must call it."""
-    with world.agreement():
-        split_rows = [splitter.split(held) for held in own_rows]
-    if splitter.config.subject and splitter.config.test_column:
-        check_subjects_on_one_side(split_rows, splitter.config, world)
-    return split_rows
+def _infer_outcome(
+    own_rows: Sequence[ClientRows], config: DataConfig, world: World, notes: LoadingNotes
+) -> TableOutcome:
+    """Return what the label holds, and add notes on it. Every rank must call it."""
+    if notes.protection.guards_rows:
+        outcome, found = infer_guarded_outcome(own_rows, config, world, notes.protection)
+    else:
+        outcome, found = infer_outcome(own_rows, config, world)
+    notes.stored += found
+    return outcome
+
+
+def _infer_features(
+    own_rows: Sequence[SplitRows],
+    columns: dict[str, str],
+    config: DataConfig,
+    world: World,
+    notes: LoadingNotes,
+) -> list[Feature]:
+    """Return the features that the data suggests, and add notes. Every rank must call it."""
+    profiler: ColumnProfiler = PooledProfiler(own_rows, world)
+    if notes.protection.guards_rows:
+        profiler = GuardedProfiler(own_rows, world, notes.protection)
+    features, found = choose_features(profiler, columns, config)
+    notes.stored += found
+    return features
 
 
 def _choose_text_encoder(
@@ -143,8 +162,12 @@ def _choose_text_encoder(
         words = given.schema.values(config.text)
         return Vocabulary.from_words(words, config.tokens or DECLARED_TOKENS), []
 
-    texts = (text for held in own_rows for text in held.table.texts(held.training_rows))
-    vocabulary = learn_vocabulary(texts, config.tokens, world)
+    texts_by_client = (
+        held.table.texts(rows)
+        for held in own_rows
+        for rows in held.training_only().rows_by_client()
+    )
+    vocabulary = learn_client_vocabulary(texts_by_client, config.tokens, world)
     if not vocabulary.words:
         raise InputError(
             f"No word occurs twice in the training rows of column '{config.text}', so nothing "
@@ -158,19 +181,13 @@ def _choose_text_encoder(
 
 
 def _check_inputs_fit(
-    own_rows: Sequence[ClientRows],
-    world: World,
-    *,
-    features: list[Feature],
-    text: TextEncoder | None,
+    own_rows: Sequence[ClientRows], *, features: list[Feature], text: TextEncoder | None
 ) -> None:
-    """Raise an InputError if any rank would hold too many inputs. Every rank must call it."""
+    """Raise an InputError if this rank would hold too many inputs."""
     width = sum(feature.width for feature in features)
     if text:
         width += text.length
-    own_row_count = sum(len(held.rows) for held in own_rows)
-    (most_rows,) = world.aggregator.max(ROW_COUNT, np.array([own_row_count]))
-    if most_rows * width > MAX_VALUES_PER_RANK:
+    if sum(len(held.rows) for held in own_rows) * width > MAX_VALUES_PER_RANK:
         raise InputError(
             f"With {width:,} inputs a row, a rank would hold over {MAX_VALUES_PER_RANK:,} values. "
             "Use more ranks, or list columns with many categories in data.ignore."
@@ -178,52 +195,10 @@ def _check_inputs_fit(
 
 
 def _find_decimal_mark(own_rows: Sequence[ClientRows], world: World) -> str | None:
-    """Return the decimal mark that the files prove, if just one, and if it may be sent.
-
-    Every rank must call it.
-    """
-    if not world.aggregator.permits(DECIMAL_MARKS):
-        return None
+    """Return the decimal mark that the files prove, if just one. Every rank must call it."""
     own_marks = {mark for held in own_rows for mark in held.table.proven_marks}
-    marks = _collect_union(DECIMAL_MARKS, own_marks, world)
+    marks = collect_union(DECIMAL_MARKS, own_marks, world)
     return marks[0] if len(marks) == 1 else None
-
-
-def _collect_file_notes(own_rows: Sequence[ClientRows], world: World) -> list[str]:
-    """Return the first few notes on reading any file, if they may be sent.
-
-    Every rank must call it.
-    """
-    if not world.aggregator.permits(FILE_NOTES):
-        return []
-    own_notes = {note for held in own_rows for note in held.sheet.notes}
-    notes = _collect_union(FILE_NOTES, own_notes, world)
-    shown = notes[:MAX_FILE_NOTES]
-    if len(notes) > MAX_FILE_NOTES:
-        shown.append(f"{len(notes) - MAX_FILE_NOTES} more such notes are not shown.")
-    return shown
-
-
-def _collect_unseen_notes(own_columns: set[str], world: World) -> list[str]:
-    """Return a note on the columns with unlisted categories, if it may be sent.
-
-    Every rank must call it.
-    """
-    if not world.aggregator.permits(COLUMNS_WITH_UNSEEN):
-        return []
-    columns = _collect_union(COLUMNS_WITH_UNSEEN, own_columns, world)
-    if not columns:
-        return []
-    return [
-        f"In {listing(columns)}, test values that training did not see, or too seldom, count as "
-        "no category."
-    ]
-
-
-def _collect_union(label: Label, own: set[str], world: World) -> list[str]:
-    """Return, in sorted order, the texts that any rank has. Every rank must call it."""
-    by_rank = world.aggregator.collect(label, own)
-    return sorted(set().union(*by_rank))
 
 
 def _reading_rules(
