@@ -148,6 +148,8 @@ def _explain(trials: Trials, lone_names: list[str]) -> list[str]:
     elif chosen.divergence:
         how = f"by the {chosen.divergence} divergence at λ = {chosen.capacity:g}"
         choice = f"{chosen.model_count} groups, {how}"
+    elif chosen.model_count == trials.scored_count:
+        choice = "A model for each client that is large enough to be compared"
     else:
         choice = "One model for most clients"
 

@@ -34,6 +34,7 @@ class TableNetwork(Personal):
     slopes: Tensor
     input_masks: Tensor
     hidden_masks: Tensor
+    own_gates: Tensor | None
 
     def __init__(self, inputs: int, outputs: int, bins: np.ndarray, groups: np.ndarray) -> None:
         super().__init__(groups)
@@ -43,6 +44,7 @@ class TableNetwork(Personal):
         self.register_buffer("slopes", 1 / (ends - starts), persistent=False)
         self.register_buffer("input_masks", torch.ones(1, inputs), persistent=False)
         self.register_buffer("hidden_masks", torch.ones(1, 2 * WIDTH), persistent=False)
+        self.register_buffer("own_gates", None, persistent=False)
 
         self.first = nn.Linear(inputs + len(bins), WIDTH)
         self.second = nn.Linear(WIDTH, WIDTH)
@@ -69,6 +71,12 @@ class TableNetwork(Personal):
         self.input_masks = _dropout_masks(input_count, input_dropout, generator).to(device)
         self.hidden_masks = _dropout_masks(2 * WIDTH, HIDDEN_DROPOUT, generator).to(device)
 
+    def deny_own_weights(self, clients: np.ndarray) -> None:
+        """Keep the own weights of these clients at 0, by letting no gradient reach them."""
+        gates = torch.ones(self.client_count, 1)
+        gates[clients] = 0
+        self.own_gates = gates.to(self.starts.device)
+
     def forward(self, x: Tensor, clients: Tensor, draws: Tensor | None = None) -> Tensor:
         binned = self._encode_bins(x)
         x = x * (1 + (x / SOFT_LIMIT).square()).rsqrt()
@@ -85,7 +93,7 @@ class TableNetwork(Personal):
         # A stored model has one group too, and there they may not be 0.
         uses_groups = self.group_count > 1 or not self.training
         groups = self.groups[clients]
-        adjustments = self.own_hidden.index_select(0, clients)
+        adjustments = self._own_rows(self.own_hidden, clients)
         if uses_groups:
             adjustments = adjustments + self.group_hidden.index_select(0, groups)
         first_scale, first_shift, second_scale = (OWN_GAIN * adjustments).chunk(3, 1)
@@ -97,10 +105,15 @@ class TableNetwork(Personal):
         hidden = torch.addcmul(hidden, hidden, second_scale)
         hidden = nn.functional.silu(hidden) * second_mask
 
-        outputs = self.head(hidden) + OWN_GAIN * self.own_output.index_select(0, clients)
+        outputs = self.head(hidden) + OWN_GAIN * self._own_rows(self.own_output, clients)
         if uses_groups:
             outputs = outputs + _times_own_group(hidden, self.group_head, groups)
         return outputs
+
+    def _own_rows(self, weights: Tensor, clients: Tensor) -> Tensor:
+        if self.own_gates is not None:
+            weights = weights * self.own_gates
+        return weights.index_select(0, clients)
 
     def _encode_bins(self, x: Tensor) -> Tensor:
         """Return how far through each bin its column's value is, less how far the mean is."""

@@ -3,7 +3,7 @@
 It reads training examples only. docs/auto.md gives the steps.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import NormalDist
 
@@ -13,6 +13,7 @@ from scipy.sparse import csr_array
 from aclmpi.planning.collaboration import capacities, modular_groups
 from aclmpi.planning.grouping.partition import count_groups, renumber_groups
 from aclmpi.planning.plan import by_size
+from aclmpi.planning.small_clients import join_largest_group
 from aclmpi.planning.statistics.clients import ClientStatistics
 from aclmpi.planning.statistics.proxy import DIGITS
 
@@ -74,6 +75,7 @@ class Trials:
     alone: Candidate  # a model for each client
     tried: list[Candidate]  # those two, and the groupings between them
     chosen: Candidate
+    scored_count: int  # of the clients, which is all but those too small to be summarised
 
 
 def try_plans(statistics: ClientStatistics, divergences: dict[str, np.ndarray]) -> Trials:
@@ -90,7 +92,14 @@ def try_plans(statistics: ClientStatistics, divergences: dict[str, np.ndarray]) 
     if statistics.fit_proxy().sizes.sum() >= 2 * MIN_EXAMPLES:  # fewer can show no difference
         chosen = _simplest_good(statistics, tried)
     chosen = _release_losers(statistics, chosen, alone)
-    return Trials(together=together, alone=alone, tried=tried, chosen=chosen)
+    chosen = _place_small_clients(statistics, chosen)
+    return Trials(
+        together=together,
+        alone=alone,
+        tried=tried,
+        chosen=chosen,
+        scored_count=int(statistics.fit_proxy().is_scored.sum()),
+    )
 
 
 def _score(
@@ -151,9 +160,11 @@ def _simplest_good(statistics: ClientStatistics, candidates: list[Candidate]) ->
     """
     best = min(candidates, key=lambda candidate: candidate.score)
     simplest_first = sorted(candidates, key=lambda each: (each.model_count, each.mixed, each.score))
+    proxy = statistics.fit_proxy()
+    scored_count = int(proxy.is_scored.sum())
     for candidate in simplest_first:
-        errors = statistics.fit_proxy().by_client(candidate.losses - best.losses).error
-        standard_error = round(float(np.linalg.norm(errors)) / len(errors), DIGITS)
+        errors = proxy.by_client(candidate.losses - best.losses).error
+        standard_error = round(float(np.linalg.norm(errors)) / scored_count, DIGITS)
         margin = max(standard_error, MIN_MARGIN * best.score)
         if candidate.model_count == 1:
             margin *= 2
@@ -178,3 +189,16 @@ def _release_losers(statistics: ClientStatistics, chosen: Candidate, alone: Cand
     groups = renumber_groups(np.where(losers, own_groups, chosen.groups))
     parted = _score(statistics, groups, divergence=chosen.divergence, capacity=chosen.capacity)
     return parted if parted.score < chosen.score else chosen
+
+
+def _place_small_clients(statistics: ClientStatistics, chosen: Candidate) -> Candidate:
+    """Give the clients that were too small to be scored the model of the largest group."""
+    is_small = ~statistics.fit_proxy().is_scored
+    if not is_small.any():
+        return chosen
+    groups = join_largest_group(chosen.groups, is_small, statistics.sizes)
+    if not chosen.mixed:
+        return replace(chosen, groups=groups, weights=by_size(groups, statistics.sizes))
+    earlier_model = np.zeros(count_groups(groups), np.int64)
+    earlier_model[groups[~is_small]] = chosen.groups[~is_small]
+    return replace(chosen, groups=groups, weights=chosen.weights[earlier_model])

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -190,8 +189,10 @@ class StumpMember(BlendMember):
         stump.leaves.copy_(leaves.mean(0))
         sides = (rows.rows.x[:, -1] > 0).astype(int)
         out_of_fold = leaves.numpy()[rows.rows.folds % FOLDS, sides, None]
-        predictor = Predictor(name="stump", parts=[stump], out_of_fold=out_of_fold)
-        return TrainedMember(predictors=[replace(predictor, prior_precision={"own_level": 1.0})])
+        predictor = Predictor(
+            name="stump", parts=[stump], out_of_fold=out_of_fold, prior_precision={"own_level": 1.0}
+        )
+        return TrainedMember(predictors=[predictor])
 
     def rebuild(self, tensors, shape):
         return Stump(shape) if "leaves" in tensors else None

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from aclmpi.data.partitioning.folds import NEVER_HELD
 from aclmpi.distributed.aggregator import Aggregator, Content, Label
+from aclmpi.distributed.small_counts import merge_small_bins
+from aclmpi.engine.data import ClientData
 from aclmpi.methods.partial.blend import Blend, BlendShape
 from aclmpi.methods.partial.member import BlendRows, Predictor, TrainedMember
 from aclmpi.methods.partial.shares import Shares, choose_shares
@@ -48,33 +50,37 @@ def fit_blend(
     for member in members:
         choices.update(member.details)
     return FittedBlend(
-        model=_assemble(predictors, shares, shape, rows.data.device),
+        model=_assemble(predictors, shares, shape, rows.data),
         errors=aggregator.sum(HELD_OUT_ERRORS, own_errors),
         choices=choices,
     )
 
 
 def _assemble(
-    predictors: Sequence[Predictor], shares: Shares, shape: BlendShape, device: torch.device
+    predictors: Sequence[Predictor], shares: Shares, shape: BlendShape, data: ClientData
 ) -> Blend:
+    has_own_weights = data.federation.sizes >= data.federation.min_count
     parts: list[Personal] = []
     part_shares = []
     precisions = []
     for predictor, share in zip(predictors, shares.values, strict=True):
         parts += predictor.parts
         part_shares += [share / len(predictor.parts)] * len(predictor.parts)
-        precisions += _prior_precisions(predictor, shares.dispersion)
+        precisions += _prior_precisions(predictor, shares.dispersion, has_own_weights)
 
     blend = Blend(shape, parts)
     blend.shares.copy_(torch.tensor(part_shares))
     blend.prior_precision.copy_(torch.tensor(precisions))
-    return blend.to(device).eval()
+    return blend.to(data.device).eval()
 
 
-def _prior_precisions(predictor: Predictor, dispersion: float) -> list[float]:
+def _prior_precisions(
+    predictor: Predictor, dispersion: float, has_own_weights: np.ndarray
+) -> list[float]:
     """Return a new client's prior precision for each own parameter of a predictor's parts.
 
-    Unless the member knows one, a new client's weights should spread as these clients' do.
+    Unless the member knows one, a new client's weights should spread as do those of the clients
+    that have any.
     """
     precisions = []
     for part in predictor.parts:
@@ -82,7 +88,8 @@ def _prior_precisions(predictor: Predictor, dispersion: float) -> list[float]:
             if name in predictor.prior_precision:
                 precisions.append(predictor.prior_precision[name])
             elif has_client_rows(name):
-                variance = float(values.detach().square().mean())
+                learnt = values.detach()[has_own_weights]
+                variance = float(learnt.square().mean()) if len(learnt) else 0.0
                 precisions.append(dispersion / max(variance, 1e-12))
     return precisions
 
@@ -96,5 +103,6 @@ def _error_histograms(outputs: Tensor, rows: BlendRows, is_held: np.ndarray) -> 
     records = task.records(outputs, rows.rows.y[is_held]).numpy()
     clients = rows.rows.clients[is_held]
     for client in np.unique(clients):
-        histograms[client] = task.histogram(records[clients == client])
+        histogram = task.histogram(records[clients == client])
+        histograms[client] = merge_small_bins(histogram, rows.data.federation.min_count)
     return histograms

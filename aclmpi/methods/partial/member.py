@@ -6,7 +6,8 @@
 - Adapting: `adapt` fits a part's `own_` parameters to a new client.
 - Exporting: a part's `forward` is traced, so it may use only operations that ONNX has.
 
-A part is a `Personal` module, from inputs and their clients to the task's outputs.
+A part is a `Personal` module, from inputs and their clients to the task's outputs. A client with
+fewer than `federation.min_count` rows must keep own weights of 0, which could else give a row away.
 """
 
 from collections.abc import Mapping, Sequence

@@ -56,7 +56,10 @@ class NetworksMember(BlendMember):
         federation = request.federation
         sizes = federation.sizes
         offsets = federation.encoding.task.offsets(federation.label_counts.sum(0))
-        initialise = partial(_initialise, seed=request.seed, offsets=offsets)
+        small_clients = np.flatnonzero(sizes < federation.min_count)
+        initialise = partial(
+            _initialise, seed=request.seed, offsets=offsets, small_clients=small_clients
+        )
         template = _empty_network(request.shape).to(architectures.device)
         initialise(template, 0)
 
@@ -112,7 +115,9 @@ def _empty_network(shape: BlendShape) -> TableNetwork:
         return TableNetwork(shape.input_count, shape.output_count, shape.bins, shape.groups)
 
 
-def _initialise(network: nn.Module, number: int, *, seed: int, offsets: np.ndarray) -> None:
+def _initialise(
+    network: nn.Module, number: int, *, seed: int, offsets: np.ndarray, small_clients: np.ndarray
+) -> None:
     """Make a copy of the template the untrained network of this number."""
     assert isinstance(network, TableNetwork)
     network.initialise(
@@ -120,6 +125,8 @@ def _initialise(network: nn.Module, number: int, *, seed: int, offsets: np.ndarr
         offsets=offsets,
         input_dropout=INPUT_DROPOUTS[number // FOLDS],
     )
+    if len(small_clients):
+        network.deny_own_weights(small_clients)
 
 
 def _batch_size(example_count: int) -> int:

@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,7 @@ from aclmpi.storage.folder import RunFolder
 
 MEMBER_MODELS = Label("the trained members of a blend", Content.MODEL)
 TEST_RECORDS = Label("the blend's answer for each test example", Content.PER_ROW)
+TEST_CURVE = Label("the sum of the clients' mean test scores", Content.STATISTIC)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +82,7 @@ class PartialPooling:
         began = time.perf_counter()
         fitted = self._fit(seed=seed, data=data, world=world, folder=folder, outcomes=outcomes)
         trained = time.perf_counter()
-        records = _score_clients(fitted.model, data, world)
+        outcome = _score_clients(fitted, data, world)
         scored = time.perf_counter()
         world.on_root(partial(self._store, fitted.model, folder))
 
@@ -91,7 +92,7 @@ class PartialPooling:
                 "evaluate": scored - trained,
                 "store": time.perf_counter() - scored,
             }
-            self._replace_outcomes(outcomes, records, fitted.errors, seconds)
+            self._replace_outcomes(outcomes, outcome, seconds)
         return fitted.choices
 
     def _shape(self, federation: Federation) -> BlendShape:
@@ -132,8 +133,7 @@ class PartialPooling:
     def _replace_outcomes(
         self,
         outcomes: dict[str, Outcome],
-        records: list[np.ndarray],
-        errors: np.ndarray,
+        outcome: Outcome,
         seconds: Mapping[str, float],
     ) -> None:
         """On rank 0: put the method's outcome, with all their time, in place of its members'."""
@@ -143,15 +143,7 @@ class PartialPooling:
             of_member = outcomes.pop(job_name(self.method, key))
             for phase in PHASES:
                 total_seconds[phase] += of_member.seconds[phase]
-
-        client_means = [of_client[:, 0].mean(dtype=np.float64) for of_client in records]
-        outcomes[self.method] = Outcome(
-            records=np.concatenate(records),
-            losses=losses,
-            scores=np.mean(client_means, keepdims=True),
-            errors=errors,
-            seconds=total_seconds,
-        )
+        outcomes[self.method] = replace(outcome, losses=losses, seconds=total_seconds)
 
 
 def split_plans(plans: Mapping[str, Plan]) -> tuple[dict[str, Plan], list[PartialPooling]]:
@@ -176,14 +168,38 @@ def _read_models(folder: RunFolder, job: str, outcomes: Mapping[str, Outcome]) -
     return [folder.model(job, number) for number in sorted(outcomes[job].stored)]
 
 
-def _score_clients(blend: Blend, data: ClientData, world: World) -> list[np.ndarray]:
-    """Return, on rank 0, the records of each tested client. Every rank must call it."""
-    owners = data.federation.owners
-    one_model_for_all = Output(np.zeros_like(owners), lambda client: blend)
-    loaded_here = np.flatnonzero(owners == world.rank)
-    own_records = dict(score(one_model_for_all, loaded_here, data, label_prior=False))
+def _score_clients(fitted: FittedBlend, data: ClientData, world: World) -> Outcome:
+    """Return the blend's outcome on the test examples, which is whole on rank 0.
 
-    records: dict[int, np.ndarray] = {}
-    for of_rank in world.aggregator.collect_on_root(TEST_RECORDS, own_records):
-        records.update(of_rank)
-    return [records[client] for client in sorted(records)]
+    Where records may not leave a client it has none, and the run scores the stored blend
+    afterwards. Every rank must call it.
+    """
+    federation = data.federation
+    one_model_for_all = Output(
+        groups=np.zeros_like(federation.owners), model_of=lambda client: fitted.model
+    )
+    is_scored_here = (federation.owners == world.rank) & (
+        federation.test_sizes >= federation.min_count
+    )
+    own_records = dict(
+        score(one_model_for_all, np.flatnonzero(is_scored_here), data, label_prior=False)
+    )
+
+    records = [np.zeros((0, data.task.record_width), np.float32)]
+    if world.aggregator.permits(TEST_RECORDS):
+        by_client: dict[int, np.ndarray] = {}
+        for of_rank in world.aggregator.collect_on_root(TEST_RECORDS, own_records):
+            by_client.update(of_rank)
+        records += [by_client[client] for client in sorted(by_client)]
+
+    # The learning curve has one point: the mean over the clients of their records' first column.
+    own_means = [of_client[:, 0].mean(dtype=np.float64) for of_client in own_records.values()]
+    total, count = world.aggregator.sum(
+        TEST_CURVE, np.array([sum(own_means), len(own_means)], np.float64)
+    )
+    return Outcome(
+        records=np.concatenate(records),
+        losses=np.zeros(0),
+        scores=np.array([total / count]) if count else np.zeros(0),
+        errors=fitted.errors,
+    )

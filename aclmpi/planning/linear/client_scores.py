@@ -4,7 +4,7 @@ Clients whose steps differ would be best served by different models. Unlike clas
 summary exists for any loss.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -37,6 +37,10 @@ class ClientScores:
     noise: np.ndarray  # (clients,): the expected squared length of a step's sampling error
     shared: np.ndarray  # (numbers,): the weights of the model of all
     freedom: int  # the dimensions over which the sampling error spreads
+
+    def of(self, clients: np.ndarray) -> "ClientScores":
+        """Return the scores of some of the clients."""
+        return replace(self, steps=self.steps[clients], noise=self.noise[clients])
 
 
 def planning_priors(*, own_intercepts: bool) -> Priors:
@@ -71,7 +75,9 @@ def client_scores(linear: LinearModel, *, own_intercepts: bool) -> ClientScores:
     row_squares = np.square(inputs).sum(1) * np.square(errors).sum(1)
     squares = linear.sum_by_client(GRADIENT_SQUARES, row_squares)
     # The sandwich estimate of a step's variance, and no less than all clients together suggest.
-    noise = np.maximum(squares / curvature, squares.sum() / curvature.sum()) / curvature
+    overall = squares.sum() / max(curvature[~linear.is_small].sum(), 1e-6)
+    noise = np.maximum(squares / curvature, overall) / curvature
+    noise[linear.is_small] = np.inf  # nothing is known of their steps
     return ClientScores(
         steps=-flat_gradients / curvature[:, None],
         noise=noise.clip(1e-12),

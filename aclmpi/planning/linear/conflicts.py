@@ -16,6 +16,7 @@ from aclmpi.planning.grouping.partition import renumber_groups
 from aclmpi.planning.linear.client_scores import ClientScores, planning_priors
 from aclmpi.planning.linear.design import GROUP_LEVEL, Weights
 from aclmpi.planning.linear.model import LinearModel
+from aclmpi.planning.small_clients import join_largest_group
 from aclmpi.planning.statistics.summaries import sum_by
 
 MAX_GROUPS = 12
@@ -49,9 +50,14 @@ def conflicting_groups(
     linear: LinearModel, scores: ClientScores, *, own_intercepts: bool, seed: int
 ) -> np.ndarray:
     """Return each client's group; all are 0 if none conflict. Every rank must call it."""
-    groups = linear.world.on_root(partial(cluster_steps, scores, seed))
+    groups = np.zeros(len(linear.sizes), np.int64)
+    compared = ~linear.is_small
+    if compared.any():
+        groups[compared] = linear.world.on_root(partial(cluster_steps, scores.of(compared), seed))
     if not groups.any():
         return groups
+
+    groups = join_largest_group(groups, linear.is_small, linear.sizes)
     for _ in range(MAX_REASSIGNMENTS):
         reassigned = _reassign(linear, groups, own_intercepts=own_intercepts)
         if np.array_equal(reassigned, groups):
@@ -165,4 +171,6 @@ def _reassign(linear: LinearModel, groups: np.ndarray, *, own_intercepts: bool) 
         losses, _ = design.losses_and_gradients(design.outputs(tried, all_in_group))
         client_losses.append(linear.sum_by_client(CLIENT_LOSSES, losses[:, 0]))
     best = np.round(client_losses, DIGITS).argmin(0)
-    return linear.world.aggregator.broadcast(GROUPS, renumber_groups(best))
+    return linear.world.aggregator.broadcast(
+        GROUPS, join_largest_group(best, linear.is_small, linear.sizes)
+    )

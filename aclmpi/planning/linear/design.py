@@ -75,6 +75,15 @@ class Basis:
     variances: np.ndarray  # (axes,), descending
 
 
+@dataclass(frozen=True, kw_only=True)
+class WeightUsage:
+    """Which weights each row's gradient counts towards."""
+
+    slope_nodes: np.ndarray  # for each client, a node in the last level of slopes
+    intercept_nodes: np.ndarray  # and one in the last level of intercepts
+    trains_on: np.ndarray  # (rows, fits): whether a fit uses a row
+
+
 def principal_axes(centre: np.ndarray, covariance: np.ndarray) -> Basis:
     """Return the axes along which the inputs vary, and at least one."""
     variances, axes = np.linalg.eigh(covariance)
@@ -127,21 +136,23 @@ class Design:
         return traces / free_outputs(self.task)
 
     def gradient_and_loss(
-        self, slopes: np.ndarray, intercepts: np.ndarray, *, nodes: np.ndarray, used: np.ndarray
+        self, slopes: np.ndarray, intercepts: np.ndarray, usage: WeightUsage
     ) -> np.ndarray:
         """Return one vector: the loss's gradient in `slopes`, in `intercepts`, and the loss.
 
-        The weights are those of the last levels, and `nodes` has each client's row of `slopes`.
-        `used` (rows, fits) marks the rows that each fit trains on. The vectors of disjoint rows
-        add up to that of their union.
+        The weights are those of the last levels. The vectors of disjoint rows add up to that of
+        their union.
         """
+        nodes = usage.slope_nodes
+        used = usage.trains_on
         losses, gradients = self.losses_and_gradients(self._outputs(slopes, intercepts, nodes))
         gradients = (gradients * used[..., None]).reshape(-1, slopes.shape[2])
 
         slope_gradient = np.zeros_like(slopes)
         for client, span in self._span_of_client.items():
             slope_gradient[nodes[client]] += self.z[span].T @ gradients[span]
-        intercept_gradient = sum_by(self.rows.clients, gradients, self.client_count)
+        node_of_row = usage.intercept_nodes[self.rows.clients]
+        intercept_gradient = sum_by(node_of_row, gradients, self.client_count)
         loss = (losses * used).sum()
         return np.concatenate([slope_gradient.ravel(), intercept_gradient.ravel(), [loss]])
 

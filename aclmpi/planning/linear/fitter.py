@@ -39,6 +39,7 @@ class _Level:
     parents: np.ndarray  # for each node, its parent's number in the level above
     precision: float  # of a node's weights about its parent's
     stiffness: Tensor  # the objective's curvature in a node's weights, if its children follow it
+    following: Tensor  # the share of its parent's move that a node makes too
 
 
 class PriorTree:
@@ -49,20 +50,33 @@ class PriorTree:
     """
 
     def __init__(
-        self, parents: Sequence[np.ndarray], precisions: Sequence[float], curvature: np.ndarray
+        self,
+        parents: Sequence[np.ndarray],
+        precisions: Sequence[float],
+        curvature: np.ndarray,
+        *,
+        tied_leaves: np.ndarray | None = None,
     ) -> None:
         """`parents` and `precisions` have an entry for each level, from the top down.
 
         `curvature` (leaves, inputs) estimates the loss's second derivative in each leaf weight.
         A poor estimate slows the fit, and does not move the mode.
+
+        `tied_leaves` marks leaves that have exactly their parent's weights, given that they start
+        with those.
         """
         self._levels: list[_Level] = []
         for level_parents, precision in zip(parents[::-1], precisions[::-1], strict=True):
-            stiffness = curvature + precision
-            level = _Level(level_parents, precision, torch.from_numpy(stiffness)[..., None])
-            self._levels.insert(0, level)
+            stiffness = torch.from_numpy(curvature + precision)[..., None]
+            following = precision / stiffness
             # A parent feels a child's data through the prior, as through two springs in series.
-            felt_by_parent = curvature * precision / stiffness
+            felt_by_parent = curvature * precision / (curvature + precision)
+            is_last_level = not self._levels
+            if is_last_level and tied_leaves is not None:  # the limits at an infinite precision
+                stiffness[tied_leaves] = np.inf
+                following[tied_leaves] = 1
+                felt_by_parent[tied_leaves] = curvature[tied_leaves]
+            self._levels.insert(0, _Level(level_parents, precision, stiffness, following))
             curvature = sum_by(level_parents, felt_by_parent, level_parents.max() + 1)
 
     def zeros(self, columns: int) -> Levels:
@@ -82,7 +96,7 @@ class PriorTree:
         penalty = above.sum()
         weights = []
         for level, level_start, step in zip(self._levels, start, steps, strict=True):
-            inherited = change[level.parents] * (level.precision / level.stiffness)
+            inherited = change[level.parents] * level.following
             change = inherited + step / level.stiffness.sqrt()
             level_weights = level_start + change
             departures = level_weights - above[level.parents]

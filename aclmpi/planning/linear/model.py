@@ -2,6 +2,10 @@
 
 Each group's weights have a Gaussian prior about the shared ones, and each client's about its
 group's. Rank 0 runs the optimiser, and every rank adds the gradient of its own rows.
+
+Under `disclosure`, a client with fewer than `min_count` rows is *small*. Its rows train the
+weights of its group. It has none of its own, since those of one row would give that row away, and
+nothing is summed over its rows alone.
 """
 
 import math
@@ -13,7 +17,15 @@ import numpy as np
 from aclmpi.data.partitioning.folds import Held
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
-from aclmpi.planning.linear.design import Basis, Design, Priors, Rows, Weights, principal_axes
+from aclmpi.planning.linear.design import (
+    Basis,
+    Design,
+    Priors,
+    Rows,
+    Weights,
+    WeightUsage,
+    principal_axes,
+)
 from aclmpi.planning.linear.fitter import PriorTree, StopRule, posterior_mode
 from aclmpi.planning.statistics.summaries import sum_by
 from aclmpi.tasks.task import Task
@@ -45,16 +57,18 @@ class LinearModel:
         self.world = world
         own_sizes = np.bincount(rows.clients, minlength=len(label_counts))
         self.sizes = world.aggregator.sum(ROW_COUNTS, own_sizes)
+        self.is_small = self.sizes < world.aggregator.min_count
         basis = basis or self._find_basis(rows.x)
         self.design = Design(rows, basis, task, label_counts)
-
-        untrained_outputs = np.tile(self.design.offsets, (len(rows.x), 1))
-        # Of each client's loss in its intercept, at weights of 0.
-        self.curvature = self.sum_by_client(CURVATURES, self.design.curvatures(untrained_outputs))
+        self.curvature = self._find_curvature()
 
     def sum_by_client(self, label: Label, values: np.ndarray) -> np.ndarray:
-        """Return, for the clients of all ranks, the sums of `values`, which has one a row."""
+        """Return, for the clients of all ranks, the sums of `values`, which has one a row.
+
+        The sum of a small client is withheld, and reads 0.
+        """
         own_sums = sum_by(self.design.rows.clients, values, self.design.client_count)
+        own_sums[self.is_small] = 0
         return self.world.aggregator.sum(label, own_sums)
 
     def fit(
@@ -71,12 +85,16 @@ class LinearModel:
         if start is None:
             columns = len(held) * self.design.task.width
             start = Weights(*(tree.zeros(columns) for tree in trees))
-        used = np.stack([~np.isin(self.design.rows.folds, folds) for folds in held], 1)
-        nodes = start.slope_nodes(groups)
+        stand_ins = self._stand_ins(groups)
+        usage = WeightUsage(
+            slope_nodes=start.slope_nodes(groups)[stand_ins],
+            intercept_nodes=stand_ins,
+            trains_on=np.stack([~np.isin(self.design.rows.folds, folds) for folds in held], 1),
+        )
         if not self.world.is_root:
-            return self._follow_root(nodes, used)
+            return self._follow_root(usage)
 
-        loss = partial(self._loss_at, nodes=nodes, used=used)
+        loss = partial(self._loss_at, usage=usage)
         slopes, intercepts = posterior_mode(loss, trees, [start.slopes, start.intercepts], stop)
         return self.world.aggregator.broadcast(WEIGHTS, Weights(slopes, intercepts))
 
@@ -85,51 +103,79 @@ class LinearModel:
         row_count = self.sizes.sum()
         centred = x.astype(np.float64)
         centre = aggregator.sum(INPUT_MOMENTS, centred.sum(0)) / row_count
+        if aggregator.min_count > 1:
+            # The centre is stored, and the mean of a column of 0 and 1 would tell a rare count.
+            resolution = aggregator.min_count / row_count
+            centre = np.round(centre / resolution) * resolution
         centred -= centre
         covariance = aggregator.sum(INPUT_MOMENTS, centred.T @ centred) / row_count
         # Eigenvectors are not unique, so one rank chooses them for all.
         return self.world.on_root(partial(principal_axes, centre, covariance))
+
+    def _find_curvature(self) -> np.ndarray:
+        """Return the curvature of each client's loss in its intercept, at weights of 0."""
+        untrained_outputs = np.tile(self.design.offsets, (len(self.design.z), 1))
+        of_rows = self.design.curvatures(untrained_outputs)
+        curvature = self.sum_by_client(CURVATURES, of_rows)
+        if self.is_small.any():  # whose rows are taken to be average ones
+            (total,) = self.world.aggregator.sum(CURVATURES, np.array([of_rows.sum()]))
+            curvature[self.is_small] = self.sizes[self.is_small] * total / self.sizes.sum()
+        return curvature
+
+    def _stand_ins(self, groups: np.ndarray) -> np.ndarray:
+        """Return the client in whose place each client's gradient is summed: mostly its own.
+
+        The small clients of a group have the same weights, so their gradients leave as one.
+        """
+        stand_ins = np.arange(len(groups))
+        for group in np.unique(groups[self.is_small]):
+            small_in_group = np.flatnonzero(self.is_small & (groups == group))
+            stand_ins[small_in_group] = small_in_group[0]
+        return stand_ins
 
     def _prior_trees(self, groups: np.ndarray, priors: Priors) -> list[PriorTree]:
         """Return the tree of the slopes and that of the intercepts."""
         top = np.zeros(1, np.int64)
         under_top = np.zeros(groups.max() + 1, np.int64)
 
-        slope_parents = [top, under_top]
-        slope_precisions = [priors.shared, priors.shared]
-        leaf_curvature = np.bincount(groups, self.curvature)
+        variances = self.design.basis.variances
         if math.isfinite(priors.slopes):
-            slope_parents.append(groups)
-            slope_precisions.append(priors.slopes)
-            leaf_curvature = self.curvature
-        slope_curvature = leaf_curvature[:, None] * self.design.basis.variances
+            slopes = PriorTree(
+                [top, under_top, groups],
+                [priors.shared, priors.shared, priors.slopes],
+                self.curvature[:, None] * variances,
+                tied_leaves=self.is_small,
+            )
+        else:
+            slopes = PriorTree(
+                [top, under_top],
+                [priors.shared, priors.shared],
+                np.bincount(groups, self.curvature)[:, None] * variances,
+            )
+        intercepts = PriorTree(
+            [top, under_top, groups],
+            [*FREE_INTERCEPTS, priors.intercepts],
+            self.curvature[:, None],
+            tied_leaves=self.is_small,
+        )
+        return [slopes, intercepts]
 
-        intercept_precisions = [*FREE_INTERCEPTS, priors.intercepts]
-        return [
-            PriorTree(slope_parents, slope_precisions, slope_curvature),
-            PriorTree([top, under_top, groups], intercept_precisions, self.curvature[:, None]),
-        ]
-
-    def _loss_at(
-        self, leaves: list[np.ndarray], *, nodes: np.ndarray, used: np.ndarray
-    ) -> tuple[float, np.ndarray]:
+    def _loss_at(self, leaves: list[np.ndarray], *, usage: WeightUsage) -> tuple[float, np.ndarray]:
         """On rank 0: return the loss of all ranks' rows at trial weights, and its gradient."""
         self.world.aggregator.broadcast(WEIGHTS, leaves)
-        totals = self._sum_gradients(leaves, nodes, used)
+        totals = self._sum_gradients(leaves, usage)
         return totals[-1], totals[:-1]
 
-    def _follow_root(self, nodes: np.ndarray, used: np.ndarray) -> Weights:
+    def _follow_root(self, usage: WeightUsage) -> Weights:
         """On the other ranks: answer each of rank 0's trials, until it sends the mode."""
         nothing: list[np.ndarray] | Weights = []
         while True:
             message = self.world.aggregator.broadcast(WEIGHTS, nothing)
             if isinstance(message, Weights):
                 return message
-            self._sum_gradients(message, nodes, used)
+            self._sum_gradients(message, usage)
 
-    def _sum_gradients(
-        self, leaves: list[np.ndarray], nodes: np.ndarray, used: np.ndarray
-    ) -> np.ndarray:
+    def _sum_gradients(self, leaves: list[np.ndarray], usage: WeightUsage) -> np.ndarray:
         slopes, intercepts = leaves
-        own = self.design.gradient_and_loss(slopes, intercepts, nodes=nodes, used=used)
+        own = self.design.gradient_and_loss(slopes, intercepts, usage)
         return self.world.aggregator.sum(GRADIENT, own)

@@ -22,6 +22,7 @@ from aclmpi.planning.grouping.solvers import choose_solver
 from aclmpi.planning.linear.client_scores import client_scores, gradient_divergence
 from aclmpi.planning.linear.model import LinearModel
 from aclmpi.planning.linear.rows import choose_rows, rows_at
+from aclmpi.planning.small_clients import planning_sizes
 from aclmpi.planning.statistics import divergences
 from aclmpi.planning.statistics.features import describe, pretrained_network
 from aclmpi.planning.statistics.plugged import plugged_rows
@@ -63,7 +64,7 @@ class ClientStatistics:
         """
         self.config = config
         self.federation = federation
-        self.sizes = federation.sizes
+        self.sizes = planning_sizes(federation)
         self.world = world
         self.parameter_count = parameters
         self.say = say
@@ -117,6 +118,7 @@ class ClientStatistics:
             shape = (len(mine), self.federation.label_counts.shape[1])
             slots = np.searchsorted(mine, sample.clients)
             own = summarise(sample.features, sample.labels, slots, shape)
+            own = own.without_small_classes(self.federation.min_count)
 
             share = partial(self.world.aggregator.by_client, owners=self.federation.owners)
             self._summaries = Summaries(
@@ -135,6 +137,7 @@ class ClientStatistics:
                 client_count,
                 class_count,
                 sum_over_ranks=self.world.aggregator.sum,
+                min_count=self.federation.min_count,
             )
         return self._proxy
 
@@ -180,7 +183,12 @@ class ClientStatistics:
 
         summaries = self.share_summaries()
         if name == "joint":
-            return divergences.joint(summaries.rows(mine), summaries)
+            rows = divergences.joint(summaries.rows(mine), summaries)
+            # A client that withheld every class is at no known distance from any other.
+            is_unknown = ~summaries.counts.any(1)
+            rows[is_unknown[mine]] = np.nan
+            rows[:, is_unknown] = np.nan
+            return rows
         variances = divergences.class_variances(summaries)
         return divergences.conditional(summaries.rows(mine), summaries, variances)
 

@@ -19,9 +19,13 @@ MIN_JS = 1e-12
 
 
 def label_js(some: np.ndarray, everyone: np.ndarray) -> np.ndarray:
-    """Return Equation 8 for the Jensen–Shannon divergence (in nats) between label counts."""
-    p = some / some.sum(1, keepdims=True)
-    q = everyone / everyone.sum(1, keepdims=True)
+    """Return Equation 8 for the Jensen–Shannon divergence (in nats) between label counts.
+
+    A client whose counts are all withheld is taken to have the labels of everyone.
+    """
+    typical = everyone.sum(0) if everyone.any() else np.ones(everyone.shape[1])
+    p = _frequencies(some, typical)
+    q = _frequencies(everyone, typical)
     q_entropy = entr(q).sum(1)
     rows = np.empty((len(p), len(q)), np.float32)
     for block in _blocks(len(p), q.size):
@@ -31,6 +35,11 @@ def label_js(some: np.ndarray, everyone: np.ndarray) -> np.ndarray:
         js[js < MIN_JS] = 0
         rows[block] = np.minimum(1 - np.exp(-js) / 2, np.sqrt(js / 2))
     return rows
+
+
+def _frequencies(counts: np.ndarray, typical: np.ndarray) -> np.ndarray:
+    filled = np.where(counts.any(1, keepdims=True), counts, typical)
+    return filled / filled.sum(1, keepdims=True)
 
 
 def joint(some: Summaries, everyone: Summaries) -> np.ndarray:
@@ -50,7 +59,7 @@ def joint(some: Summaries, everyone: Summaries) -> np.ndarray:
 def _mean_embeddings(summaries: Summaries) -> tuple[np.ndarray, np.ndarray]:
     """Return each client's mean feature of (input, label), and its unbiased squared norm."""
     sizes = summaries.counts.sum(1).astype(np.float64)
-    means = summaries.sums.reshape(len(sizes), -1) / sizes[:, None]
+    means = summaries.sums.reshape(len(sizes), -1) / np.maximum(sizes, 1)[:, None]
     over_all_pairs = np.einsum("nd,nd->n", means, means) * sizes**2
     over_distinct_pairs = over_all_pairs - summaries.squares.sum(1)
     return means, over_distinct_pairs / np.maximum(sizes * (sizes - 1), 1)

@@ -2,6 +2,8 @@
 
 A model is the class means of its weighted clients, in a space that is whitened by the spread
 within the clients' classes. It needs only sums, so each rank keeps its own examples.
+
+Under `disclosure`, no model has a sum over fewer than `min_count` of a client's examples.
 """
 
 from collections.abc import Callable, Iterator
@@ -60,8 +62,9 @@ class _WhitenedFold:
 
     held: np.ndarray  # the places in the sample of the examples that it scores
     points: np.ndarray  # their whitened features
-    counts: np.ndarray  # of the other examples, in each cell
-    sums: np.ndarray  # of their whitened features, in each cell
+    label_counts: np.ndarray  # of the other examples, in each cell
+    counts: np.ndarray  # the same, but 0 where they are too few for a model to have
+    sums: np.ndarray  # of the whitened features of those that `counts` counts
     spread: float  # the variance of a true class mean, in each direction
 
 
@@ -98,7 +101,9 @@ class Proxy:
         class_count: int,
         *,
         sum_over_ranks: SumOverRanks = _on_one_rank,
+        min_count: int = 1,
     ) -> None:
+        self._min_count = min_count
         self._sample = sample
         self._client_count = client_count
         self._class_count = class_count
@@ -108,6 +113,7 @@ class Proxy:
         cells, self._cell_of_example = np.unique(keys, return_inverse=True)
         self._client_of_cell, self._label_of_cell = np.divmod(cells, class_count)
         self.sizes = self._sum(SAMPLE_SIZES, np.bincount(sample.clients, minlength=client_count))
+        self.is_scored = self.sizes > 0  # a client that is too small gives no sample
         self._folds = [self._whiten_fold(number) for number in range(FOLDS)]
 
     def losses(self, groups: np.ndarray, weights: csr_array) -> dict[bool, np.ndarray]:
@@ -116,7 +122,7 @@ class Proxy:
         """
         sample = self._sample
         alone = _serves_one_client_alone(groups, weights)
-        example_weights = csr_array(weights.multiply(1 / self.sizes))
+        example_weights = csr_array(weights.multiply(1 / self.sizes.clip(1)))
         losses = np.zeros((2, len(TEMPERATURES), len(sample.labels)))
         for fold in self._folds:
             evidence, model_priors = self._evidence(fold, groups, example_weights, alone)
@@ -132,7 +138,7 @@ class Proxy:
 
     def score(self, losses: np.ndarray) -> float:
         """Return the mean over the clients of each one's mean loss."""
-        return round(float(self.by_client(losses).mean.mean()), DIGITS)
+        return round(float(self.by_client(losses).mean[self.is_scored].mean()), DIGITS)
 
     def by_client(self, values: np.ndarray) -> ClientMeans:
         """Return each client's mean of `values`, which has one for each of this rank's examples."""
@@ -140,7 +146,7 @@ class Proxy:
         sums = np.bincount(clients, values, self._client_count)
         squares = np.bincount(clients, values**2, self._client_count)
         totals = self._sum(HELD_OUT_LOSSES, np.array([sums, squares], np.float64))
-        mean, mean_square = totals / self.sizes
+        mean, mean_square = totals / self.sizes.clip(1)
         variance = (mean_square - mean**2).clip(0) / np.maximum(self.sizes - 1, 1)
         return ClientMeans(mean, np.sqrt(variance))
 
@@ -149,8 +155,13 @@ class Proxy:
         features = self._sample.features
         held = np.flatnonzero(self._sample.folds == number)
         rest = np.flatnonzero(self._sample.folds != number)
-        cells = self._cell_of_example[rest]
         cell_count = len(self._client_of_cell)
+        label_counts = np.bincount(self._cell_of_example[rest], minlength=cell_count)
+
+        # The covariance is summed over all of a client's classes, so only its size matters.
+        clients = self._sample.clients[rest]
+        rest = rest[np.bincount(clients)[clients] >= self._min_count]
+        cells = self._cell_of_example[rest]
         counts = np.bincount(cells, minlength=cell_count).astype(np.float64)
         sums = sum_by(cells, features[rest], cell_count).astype(np.float64)
 
@@ -167,9 +178,13 @@ class Proxy:
         between = overall - scatter / max(examples, 1)
         signal = np.einsum("ij,ij->", whitening, between @ whitening) / features.shape[1]
         from_sampling = filled_cells / max(examples, 1) / 2
+
+        counts[counts < self._min_count] = 0
+        sums[counts == 0] = 0
         return _WhitenedFold(
             held=held,
             points=(features[held] - centre) @ whitening,
+            label_counts=label_counts,
             counts=counts,
             sums=(sums - counts[:, None] * centre) @ whitening,
             spread=max(signal - from_sampling, 1e-3),
@@ -229,7 +244,7 @@ class Proxy:
     def _own_priors(self, fold: _WhitenedFold) -> np.ndarray:
         """Return the label prior of each held example's client, from that client's other folds."""
         counts = np.zeros((self._client_count, self._class_count))
-        counts[self._client_of_cell, self._label_of_cell] = fold.counts
+        counts[self._client_of_cell, self._label_of_cell] = fold.label_counts
         return np.log(counts[self._sample.clients[fold.held]] + PRIOR_COUNT)
 
 

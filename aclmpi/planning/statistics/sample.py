@@ -7,6 +7,7 @@ import numpy as np
 
 from aclmpi.data.federation import Federation
 from aclmpi.distributed.aggregator import Aggregator, Content, Label
+from aclmpi.errors import InputError
 from aclmpi.planning.statistics.proxy import FOLDS
 from aclmpi.planning.statistics.summaries import FourierMap, fourier_map
 from aclmpi.seeding import stream
@@ -30,8 +31,17 @@ class SampledRows:
 
 
 def sample_rows(federation: Federation, seed: int) -> SampledRows:
-    """Return a random part of each of this rank's clients, dealt to folds by stratum or subject."""
+    """Return a random part of each of this rank's clients, dealt to folds by stratum or subject.
+
+    A client with fewer than `min_count` examples gives none.
+    """
+    if federation.sizes.max() < federation.min_count:
+        raise InputError(
+            f"No client has the {federation.min_count} training examples that "
+            "disclosure.min_count asks of a summary. Lower it, or use the method centralized."
+        )
     limit = int(np.clip(SAMPLE_TOTAL // len(federation.sizes), MIN_EACH, MAX_EACH))
+    limit = max(limit, federation.min_count)
     places = []
     folds = []
     for slot, client in enumerate(federation.mine):
@@ -39,6 +49,8 @@ def sample_rows(federation: Federation, seed: int) -> SampledRows:
         _, targets = federation.train.of(slot)
         strata = federation.encoding.task.strata(targets)
         chosen = rng.permutation(len(strata))[:limit]
+        if len(chosen) < federation.min_count:
+            chosen = chosen[:0]
         chosen = chosen[np.argsort(strata[chosen], kind="stable")]
         places.append(federation.train.starts[slot] + chosen)
 

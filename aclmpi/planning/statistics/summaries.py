@@ -39,6 +39,15 @@ class Summaries(NamedTuple):
         """Return the summaries of some clients."""
         return Summaries(self.counts[clients], self.sums[clients], self.squares[clients])
 
+    def without_small_classes(self, min_count: int) -> "Summaries":
+        """Return the summaries as if each client lacked the classes that it has too few of."""
+        is_shown = self.counts >= min_count
+        return Summaries(
+            counts=np.where(is_shown, self.counts, 0),
+            sums=np.where(is_shown[..., None], self.sums, 0),
+            squares=np.where(is_shown, self.squares, 0),
+        )
+
 
 def summarise(
     features: np.ndarray, labels: np.ndarray, clients: np.ndarray, shape: tuple[int, int]
