@@ -21,12 +21,12 @@ CLIENTS_CHECKPOINTS = (
     "exact test scores. Delete both before you share the folder."
 )
 WHAT_REMAINS = (
-    "No deletion mends the rest. run.json has each client's exact numbers of examples{names}, "
-    "and plan.npz their shares. results.json has exact test scores, and notes that may quote a "
+    "No deletion mends the rest. run.json has each client's exact numbers of examples, and "
+    "plan.npz their shares.{names} results.json has exact test scores, and notes that may quote a "
     "cell or a path.{schema} One added row could also change how others were split or read, which "
     "ε did not count. For the full guarantee, train again, and share only the new folder."
 )
-NAMES = ", and with results.json and plan.json it shows which clients took part"
+NAMES = " run.json and results.json name the clients that took part."
 SCHEMA_FROM_DATA = (
     " Under schema: from-data, run.json also has scales and categories from exact sums and "
     "counts, and the notes may give such counts."
