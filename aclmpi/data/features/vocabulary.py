@@ -31,14 +31,8 @@ TOKEN = re.compile(rf"{_WORD}(?:'{_WORD})*|\S")
 
 ENTRY_COUNT = Label("how many different words or categories a rank has", Content.SCHEMA)
 LONGEST_TEXT = Label("the number of tokens in the longest text", Content.SCHEMA)
-# `privacy.schema: from-data` learns its words and categories from these two.
-HASH_COUNTS = Label(
-    "exact counts of the hashes of words or categories", Content.COUNTS, despite_privacy=True
-)
-FREQUENT_COUNTS = Label(
-    "the frequent words or categories, with exact counts", Content.COUNTS, despite_privacy=True
-)
-ROW_COUNTS = Label("counts of rows by word or category", Content.COUNTS)
+HASH_COUNTS = Label("exact counts of the hashes of words or categories", Content.COUNTS)
+FREQUENT_COUNTS = Label("the frequent words or categories, with exact counts", Content.COUNTS)
 NAMED_ENTRIES = Label("the words, categories or classes that clients name", Content.SCHEMA)
 
 Entry = TypeVar("Entry")
@@ -89,7 +83,7 @@ def learn_client_vocabulary(
     Without a `length`, that of the longest text is taken. Where the rows are guarded, no word is
     counted across clients: each client names the words that are common in its own texts.
     """
-    if world.aggregator.permits(ROW_COUNTS) and world.aggregator.min_count == 1:
+    if world.aggregator.permits(FREQUENT_COUNTS) and world.aggregator.min_count == 1:
         return learn_vocabulary(itertools.chain.from_iterable(texts_by_client), length, world)
 
     counts_by_client = []

@@ -11,18 +11,15 @@ from aclmpi.seeding import stream
 VALIDATION_SHARE = 0.2
 
 
-def choose_test_examples(
-    y: np.ndarray, client_key: str, *, share: float, seed: int, private: bool = False
-) -> np.ndarray:
-    """Return a mask of a client's test examples: `share` of them, rounded down.
+def choose_test_examples(y: np.ndarray, client_key: str, *, share: float, seed: int) -> np.ndarray:
+    """Return a mask of a client's test examples: `share` of them, rounded down, stratified.
 
     The random stream is keyed by the client's name, so other clients may come and go without
-    changing this one's split. A `private` split is not stratified, because the held-out targets
-    would then tell of those that stay. It still goes by position and by the public seed.
+    changing this one's split. One more row moves many others, so private runs use
+    `secret_split.py` instead.
     """
     rng = stream(seed, "test split", zlib.crc32(client_key.encode(errors="replace")))
-    order = rng.permutation(len(y)) if private else order_by_target(y, rng)
-    return _spread_evenly(order, share, rng)
+    return _spread_evenly(order_by_target(y, rng), share, rng)
 
 
 def choose_validation_examples(y: np.ndarray, client: int, *, seed: int) -> np.ndarray:
