@@ -6,10 +6,31 @@ from functools import partial
 import numpy as np
 from torch import Tensor, nn
 
+from aclmpi.data.federation import Federation
 from aclmpi.data.partitioning.folds import Held
+from aclmpi.distributed.aggregator import Content, Label
+from aclmpi.distributed.world import World
 from aclmpi.engine.data import ClientData, DeviceExamples
 from aclmpi.engine.jobs import Output
 from aclmpi.models.inference import in_batches
+
+SCORED = Label("whether a client has enough test examples to be scored", Content.SIZES)
+
+
+def find_scored_clients(federation: Federation, world: World) -> np.ndarray:
+    """Return a mask of the clients whose test scores may be shown. Every rank must call it.
+
+    Under disclosure a client needs `min_count` test examples, and as many test subjects. If the
+    test curve had any other client, subtracting the published scores would give its score.
+    """
+    is_scored = federation.shown_test_sizes > 0
+    if federation.min_count == 1:
+        return is_scored
+    has_few_subjects = np.zeros(len(is_scored), np.int64)
+    for client, keys in zip(federation.mine, federation.test_split_keys, strict=True):
+        if keys is not None and len(np.unique(keys)) < federation.min_count:
+            has_few_subjects[client] = 1
+    return is_scored & (world.aggregator.sum(SCORED, has_few_subjects) == 0)
 
 
 def score(

@@ -51,10 +51,13 @@ class Loop:
     """Takes one rank through the stages of a schedule. It knows work only by the `Work` protocol.
 
     Steps are taken in bursts of about `POLL_SECONDS`. Between two, a team votes on whether to
-    pause for a meeting of all ranks.
+    pause for a meeting of all ranks. `is_scored` marks the clients that the test curves are over.
     """
 
-    def __init__(self, data: ClientData, everyone: Team, coordinator: Coordinator) -> None:
+    def __init__(
+        self, data: ClientData, everyone: Team, coordinator: Coordinator, *, is_scored: np.ndarray
+    ) -> None:
+        self._is_scored = is_scored
         self._data = data
         self._everyone = everyone
         self._coordinator = coordinator
@@ -183,10 +186,9 @@ class Loop:
     ) -> None:
         """Tally what this rank's clients add to a point of the curve, and their final records.
 
-        The curve is the mean over clients of a record's first value. It leaves out a client with
-        too few test examples to be shown, and under privacy there are none.
+        The curve is the mean over clients of a record's first value.
         """
-        is_scored = self._data.federation.shown_test_sizes > 0
+        is_scored = self._is_scored
         clients = work.clients[is_scored[work.clients]]
         if len(clients) == 0:
             return

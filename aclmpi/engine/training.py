@@ -11,6 +11,7 @@ from aclmpi.distributed.signals import StopRequests
 from aclmpi.distributed.teams import Team
 from aclmpi.distributed.world import World
 from aclmpi.engine.data import ClientData
+from aclmpi.engine.evaluation import find_scored_clients
 from aclmpi.engine.jobs import Work
 from aclmpi.engine.kind import WorkContext
 from aclmpi.engine.loop import Loop, Usage
@@ -74,13 +75,15 @@ def train(
     borrow_clients(workload, schedule, data, world)
     data.federation.read = None  # it may hold a whole table
 
+    is_scored = find_scored_clients(data.federation, world)
+
     checkpoint_seconds = workload.config.train.checkpoint_seconds
     coordinator = Coordinator(world, recorder, stop=stop, checkpoint_seconds=checkpoint_seconds)
     with coordinator.connected():
         if recorder:
             _send_snapshots(workload, schedule, recorder, coordinator)
         coordinator.mail.flush()
-        loop = Loop(data, everyone, coordinator)
+        loop = Loop(data, everyone, coordinator, is_scored=is_scored)
         for stage in schedule.stages:
             base_models = _read_base_models(workload, stage, folder, world)
             factory = WorkFactory(

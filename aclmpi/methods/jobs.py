@@ -15,6 +15,7 @@ from aclmpi.methods.registry import method_of
 from aclmpi.methods.training import InSteps
 from aclmpi.models.assignment import assign
 from aclmpi.planning.plan import Plan, by_architecture, by_size
+from aclmpi.planning.small_clients import with_exact_sizes
 from aclmpi.planning.statistics.clients import ClientStatistics
 
 
@@ -48,7 +49,9 @@ def make_workload(
 ) -> Workload:
     """Return the workload of some plans. One that pools in part has a job for each member."""
     whole_plans, poolings = split_plans(plans)
-    jobs = _make_jobs(whole_plans, config, federation, architectures.of_client)
+    # Under disclosure a plan weighs clients by their rounded sizes, since it is stored.
+    exact_plans = {name: with_exact_sizes(plan, federation) for name, plan in whole_plans.items()}
+    jobs = _make_jobs(exact_plans, config, federation, architectures.of_client)
     for pooling in poolings:
         member_jobs, architectures = pooling.make_jobs(
             train=config.train, seed=config.seed, federation=federation, architectures=architectures

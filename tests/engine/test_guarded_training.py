@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from planted import costs_of
@@ -57,6 +58,22 @@ def test_the_test_curve_leaves_out_a_client_with_few_test_rows():
     _, last_point = method["curves"]["accuracy"][-1]
     assert last_point == pytest.approx(np.mean(method["per_client"][:2]), abs=1e-4)
     assert results["schedule"]["ranks"][0]["examples"] == 0
+
+
+def test_the_test_curve_leaves_out_a_client_with_few_test_subjects():
+    """Site c has five patients of 40 rows each, whose outcomes follow the opposite rule."""
+    site = np.repeat(["a", "b", "c"], [400, 400, 200])
+    patient = np.where(site == "c", 1000 + np.arange(1000) // 40, np.arange(1000) // 2)
+    dose = np.random.default_rng(0).normal(size=1000).round(3)
+    ill = np.where((dose > 0) != (site == "c"), "ill", "well")
+    rows = pd.DataFrame({"site": site, "patient": patient, "dose": dose, "ill": ill})
+    rows.to_csv("t.csv", index=False)
+    data = {"path": "t.csv", "client": "site", "subject": "patient", "label": "ill"}
+    config = {"data": data, "methods": "centralized", "train": {"steps": 40}}
+    method = aclmpi.run(config | {"disclosure": DISCLOSURE}, "r")["methods"]["centralized"]
+    *shown, hidden = method["per_client"]
+    _, last_point = method["curves"]["accuracy"][-1]
+    assert hidden is None and last_point == pytest.approx(np.mean(shown), abs=1e-4)
 
 
 def test_fedhenn_runs_under_disclosure_on_public_examples(arrays):

@@ -35,7 +35,9 @@ class DirectDescent(JointPass):
         assert layer is not None
         layer.register_forward_hook(self._note_pass)
         self._weight = layer.weight
-        self._others: list[Tensor] = [p for p in model.parameters() if p is not layer.weight]
+        self._others: list[Tensor] = [
+            parameter for parameter in model.parameters() if parameter is not layer.weight
+        ]
         self.state: dict[str, list[Tensor]] = {}
 
     def step(
