@@ -16,7 +16,7 @@ from project import LOCK, ROOT, declared_requirements, normalize_name
 
 # The extras that users install. The tools of the others have no minimums.
 EXTRAS = ("backbones", "onnx")
-MINIMUM = re.compile(r"(?P<name>[\w.-]+)>=(?P<version>[\d.]+)")
+MINIMUM = re.compile(r"(?P<name>[\w.-]+)>=(?P<version>[\w.]+)")
 
 
 def main() -> None:
@@ -32,6 +32,8 @@ def main() -> None:
         if unmet:
             raise SystemExit("\n".join(["Raise these minimums in setup.cfg:", *unmet]))
 
+        # The job would go on without its solver, so a broken one has to be found first.
+        run_in(uv.prefix, "python", "-c", "import cvxpy, scs")
         job = ["aclmpi", "run", ROOT / "configs/default.yaml", "--out", uv.prefix / "run"]
         run_in(uv.prefix, "mpirun", "-n", "2", *job)
         if pytest_arguments:
@@ -49,6 +51,7 @@ def install_minimums(uv: Uv) -> None:
         "install",
         "--resolution=lowest-direct",
         "--only-binary=:all:",
+        "--prerelease=disallow",
         *declared_requirements(*EXTRAS),
     )
     uv.run_pip("install", "--no-deps", "--editable=.")

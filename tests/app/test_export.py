@@ -83,6 +83,7 @@ def test_what_cannot_be_exported_is_named(arrays, capsys, monkeypatch):
     aclmpi.run(arrays | {"model": "own_models:Branching"}, "r")
     assert main(command) == 2 and "export the model own_models:Branching" in capsys.readouterr().err
     monkeypatch.setitem(sys.modules, "onnxscript", None)
+    monkeypatch.delitem(sys.modules, "aclmpi.app.serving.export.tracing")  # it imported onnxscript
     assert main(command) == 2 and 'pip install ".[onnx]"' in capsys.readouterr().err
     frame = sites("regression").assign(note="some words")
     aclmpi.run(
