@@ -30,7 +30,7 @@ from aclmpi.app.running.spawning import run_on_ranks
 from aclmpi.app.running.summary import ensure_report
 from aclmpi.app.serving.predict import predict
 from aclmpi.app.serving.served_run import ServedRun
-from aclmpi.config.loading import normalised
+from aclmpi.config.loading import normalise_keys
 from aclmpi.data.names import column_key, unify_yes_and_no, value_key
 from aclmpi.data.table.cells import MISSING
 from aclmpi.distributed.world import World, load_mpi
@@ -130,7 +130,7 @@ class _Estimator(BaseEstimator):
         self._folder = _Folder()
         self._objects: dict[str, Any] = {}
         with _raising_value_errors():
-            config = normalised(self.config or {}, "config")
+            config = normalise_keys(self.config or {}, "config")
             config["methods"] = _with_method_last(config.get("methods", []), self.method)
             self._method = extract_objects(config, self._objects)["methods"][-1]
             config["data"] = _data_section(config.get("data", {}), data_keys, table)

@@ -19,7 +19,7 @@ from aclmpi.engine.rounds.kind import Rounds
 from aclmpi.engine.rounds.sampling import Hosting
 from aclmpi.engine.rounds.work import RoundWork
 from aclmpi.methods.registry import METHODS
-from aclmpi.planning.plan import by_size
+from aclmpi.planning.plan import weights_by_size
 
 
 def method_for(setup: Setup, name: str) -> RoundWork:
@@ -31,7 +31,7 @@ def method_for(setup: Setup, name: str) -> RoundWork:
         name=name,
         kind=Rounds(method),
         groups=groups,
-        weights=by_size(groups, sizes),
+        weights=weights_by_size(groups, sizes),
         steps=100,
         lr=0.01,
     )

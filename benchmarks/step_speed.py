@@ -26,7 +26,7 @@ from aclmpi.engine.evaluation import score
 from aclmpi.engine.jobs import Job
 from aclmpi.engine.stepwise.kind import Stepwise
 from aclmpi.engine.stepwise.work import Recipe, StepwiseWork
-from aclmpi.planning.plan import by_size
+from aclmpi.planning.plan import weights_by_size
 
 BATCH, LR = 60, 0.02
 
@@ -39,7 +39,7 @@ def group_trainer(setup: Setup, bf16: bool, steps: int) -> StepwiseWork:
         name="group",
         kind=Stepwise(),
         groups=groups,
-        weights=by_size(groups, data.federation.sizes),
+        weights=weights_by_size(groups, data.federation.sizes),
         steps=steps,
         lr=LR,
     )

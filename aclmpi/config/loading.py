@@ -11,7 +11,6 @@ from pydantic import ValidationError
 from aclmpi.config.messages import explain
 from aclmpi.config.schema import Config
 from aclmpi.config.yaml_text import MAX_DEPTH, parse_yaml, plain_key, read_text, tab_advice
-from aclmpi.config.yaml_text import read_yaml as read_yaml  # TRANSITION
 from aclmpi.errors import InputError
 
 # Below these, the keys are the user's names of groups and columns, and stay as they are spelt.
@@ -34,7 +33,7 @@ def load_config(
     if isinstance(source, Mapping):
         origin = "the config"
         text = ""
-        tree = normalised(source, origin)
+        tree = normalise_keys(source, origin)
     else:
         origin = str(source)
         text = read_text(Path(source))
@@ -61,7 +60,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = ""
     return phrases
 
 
-def normalised(tree: Mapping[Any, Any], origin: str, depth: int = 0) -> Tree:
+def normalise_keys(tree: Mapping[Any, Any], origin: str, depth: int = 0) -> Tree:
     """Return a copy with the keys spelt as in the schema, and the short forms written out."""
     if depth > MAX_SECTION_DEPTH:
         raise InputError(f"{origin}: keys are nested deeper than any section goes.")
@@ -76,23 +75,23 @@ def normalised(tree: Mapping[Any, Any], origin: str, depth: int = 0) -> Tree:
             )
         if key in plain:
             raise InputError(f"{origin}: the key '{key}' is there twice. Keep one.")
-        plain[key] = _normalised_value(key, value, origin, depth + 1)
+        plain[key] = _normalise_value(key, value, origin, depth + 1)
     return plain
 
 
-def _normalised_value(key: str, value: Any, origin: str, depth: int) -> Any:
+def _normalise_value(key: str, value: Any, origin: str, depth: int) -> Any:
     if key in SHORT_FORMS and isinstance(value, str):
         return {SHORT_FORMS[key]: value}
     if key == "models" and isinstance(value, list):
         return [
-            normalised(entry, origin, depth) if isinstance(entry, Mapping) else entry
+            normalise_keys(entry, origin, depth) if isinstance(entry, Mapping) else entry
             for entry in value
         ]
     if not isinstance(value, Mapping):
         return value
     if key in USERS_KEYS:
         return {str(name): entry for name, entry in value.items()}
-    return normalised(value, origin, depth)
+    return normalise_keys(value, origin, depth)
 
 
 def _tree_of_file(text: str, path: str) -> Tree:
@@ -101,7 +100,7 @@ def _tree_of_file(text: str, path: str) -> Tree:
         raise InputError(f"{path} holds no keys. The smallest config is 'data: digits'.")
     if "experiments" in tree:
         raise InputError(f"{path} is a study, not a config. Start it with 'aclmpi study'.")
-    return normalised(tree, path)
+    return normalise_keys(tree, path)
 
 
 def _without_blanks(tree: Tree) -> Tree:
@@ -125,7 +124,7 @@ def _apply_override(tree: Tree, override: str) -> None:
     origin = f"'{override}'"
     is_path = key == "path" and text  # whose colons and brackets are no YAML
     value = text if is_path else parse_yaml(text, origin)
-    tree.update(normalised({key: value}, origin))
+    tree.update(normalise_keys({key: value}, origin))
 
 
 def _anchor_paths(tree: Tree, base: Path) -> None:

@@ -5,10 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from aclmpi.config.data import DataConfig
-from aclmpi.config.data import ShiftConfig as ShiftConfig  # TRANSITION
 from aclmpi.config.data import SplitConfig as SplitConfig
 from aclmpi.config.federated import FedConfig
-from aclmpi.config.sources import SOURCES
 from aclmpi.config.values import (
     CodeName,
     Count,
@@ -22,9 +20,6 @@ from aclmpi.config.values import (
     expecting,
     short_for,
 )
-
-PUBLIC_SOURCES = tuple(name for name, each in SOURCES.items() if each.dealt)  # TRANSITION
-LEAF_SOURCES = ("femnist", "sent140")  # TRANSITION
 
 
 class ModelConfig(Section):

@@ -112,6 +112,3 @@ def places_of(keys: Collection[str]) -> dict[str, int]:
         if answer in place_of_answer
     }
     return synonyms | places
-
-
-one_yes_and_no = unify_yes_and_no

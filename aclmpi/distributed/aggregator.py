@@ -9,7 +9,7 @@ Each such value leaves under a `Label`, which the sending module declares once:
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, TypeVar
 
@@ -41,8 +41,6 @@ class Label:
 
     name: str
     content: Content
-    # A private run sends it too, though neither noise nor the manual covers it.
-    despite_privacy: bool = field(default=False, kw_only=True)
 
 
 class Leak(AssertionError):

@@ -43,7 +43,7 @@ class GuardingAggregator(Aggregator):
         return GuardingAggregator(world, self.permitted, min_count=self.min_count, log=self.log)
 
     def permits(self, label: Label) -> bool:
-        return label.content in self.permitted or label.despite_privacy
+        return label.content in self.permitted
 
     def release(self, label: Label, value: T) -> T:
         value = super().release(label, value)

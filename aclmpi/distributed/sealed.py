@@ -12,18 +12,12 @@ from aclmpi.errors import LocalError, RunError
 class SealedWorld(World):
     """A world whose only exit is its aggregator. It has no communicator, so its verbs fail."""
 
-    sealed = True  # TRANSITION
-
     def __init__(self, world: World) -> None:
         self._open_world = world
         self.rank = world.rank
         self.size = world.size
         self.is_root = world.is_root
         self.aggregator = world.aggregator
-
-    @property
-    def public(self) -> World:  # TRANSITION
-        return self._open_world
 
     @contextmanager
     def agreement(self) -> Iterator[None]:

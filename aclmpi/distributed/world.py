@@ -42,8 +42,6 @@ def load_mpi() -> Any:
 class World:
     """The ranks of one communicator: by default all of the job's, or a single process."""
 
-    sealed = False  # TRANSITION
-
     def __init__(self, comm: Any = None) -> None:
         self.mpi = load_mpi()
         from mpi4py.util import pkl5
@@ -59,10 +57,6 @@ class World:
         self.is_root = self.rank == 0
         self.chunk_bytes = CHUNK_BYTES
         self.aggregator = Aggregator(self)
-
-    @property
-    def public(self) -> "World":  # TRANSITION
-        return self
 
     def broadcast(self, value: T, root: int = 0) -> T:
         """Return, on every rank, the value that rank `root` gave."""

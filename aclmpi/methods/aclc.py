@@ -8,7 +8,7 @@ from aclmpi.planning.collaboration import solve_weights, wanted_group_count
 from aclmpi.planning.grouping.aclc import group_by_clustering
 from aclmpi.planning.grouping.many_clients import group_rows
 from aclmpi.planning.grouping.partition import count_groups
-from aclmpi.planning.plan import Plan, from_grouping
+from aclmpi.planning.plan import Plan, plan_from_grouping
 from aclmpi.planning.statistics.clients import ClientStatistics
 from aclmpi.seeding import stream
 
@@ -30,7 +30,7 @@ def _cluster(statistics: ClientStatistics, settings: dict[str, Any]) -> Plan:
         rng = stream(statistics.config.seed, "grouping")
         count = count_groups(group_rows(weights, count=None, rng=rng))
     grouping = group_by_clustering(weights, count=count, **config.aclc.model_dump())
-    return from_grouping(grouping, weights, statistics.federation.names, settings)
+    return plan_from_grouping(grouping, weights, statistics.federation.names, settings)
 
 
 METHOD = Method(

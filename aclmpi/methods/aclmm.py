@@ -7,7 +7,7 @@ from aclmpi.methods.method import Method, Needs
 from aclmpi.planning.collaboration import solve_weights, wanted_group_count
 from aclmpi.planning.grouping.aclmm import group_by_sdp, group_without_sdp
 from aclmpi.planning.grouping.solvers import MAX_INTERIOR_POINT
-from aclmpi.planning.plan import Plan, from_grouping
+from aclmpi.planning.plan import Plan, plan_from_grouping
 from aclmpi.planning.statistics.clients import ClientStatistics
 from aclmpi.seeding import stream
 
@@ -39,7 +39,7 @@ def _partition(statistics: ClientStatistics, settings: dict[str, Any]) -> Plan:
         if config.planner == "auto":
             note = f"Above {SDP_CLIENTS} clients, the large planner takes over from the SDP."
             grouping.notes.append(note)
-    return from_grouping(grouping, weights, statistics.federation.names, settings)
+    return plan_from_grouping(grouping, weights, statistics.federation.names, settings)
 
 
 def _choose_sdp_solver(statistics: ClientStatistics) -> str:

@@ -17,7 +17,7 @@ from aclmpi.planning.grouping.partition import count_groups
 from aclmpi.planning.grouping.weights import closed_form_weights
 from aclmpi.planning.linear.client_scores import client_scores, gradient_divergence
 from aclmpi.planning.linear.conflicts import conflicting_groups
-from aclmpi.planning.plan import Plan, by_size
+from aclmpi.planning.plan import Plan, weights_by_size
 from aclmpi.planning.statistics.clients import ClientStatistics
 from aclmpi.planning.statistics.noisy import noisy_groups
 from aclmpi.planning.statistics.private import PrivateStatistics
@@ -52,7 +52,7 @@ def _plan_privately(statistics: PrivateStatistics) -> Plan:
     own = "label prior" if label_prior else "intercept"
     return Plan(
         groups,
-        by_size(groups, statistics.sizes),
+        weights_by_size(groups, statistics.sizes),
         label_prior=label_prior,
         details=details,
         notes=[f"{note} Each client has its own {own}."],
@@ -79,7 +79,7 @@ def _plan_by_conflicts(statistics: ClientStatistics, *, own_intercepts: bool) ->
         statistics.arrays["auto/divergence"] = gradient_divergence(scores, np.arange(len(groups)))
     return Plan(
         groups,
-        by_size(groups, statistics.sizes),
+        weights_by_size(groups, statistics.sizes),
         label_prior=False,
         details={"divergence": "gradient", "pooling": config.plan.pooling},
         notes=[_conflict_note(groups)],

@@ -6,20 +6,20 @@ import numpy as np
 
 from aclmpi.errors import InputError
 from aclmpi.methods.method import Method
-from aclmpi.planning.plan import Plan, by_size
+from aclmpi.planning.plan import Plan, weights_by_size
 from aclmpi.planning.statistics.clients import ClientStatistics
 
 
 def local(statistics: ClientStatistics) -> Plan:
     """Plan a model for each client, trained on its own examples alone."""
     groups = np.arange(len(statistics.sizes))
-    return Plan(groups, by_size(groups, statistics.sizes))
+    return Plan(groups, weights_by_size(groups, statistics.sizes))
 
 
 def centralized(statistics: ClientStatistics) -> Plan:
     """Plan one model, trained on all examples alike."""
     groups = np.zeros(len(statistics.sizes), np.int64)
-    return Plan(groups, by_size(groups, statistics.sizes))
+    return Plan(groups, weights_by_size(groups, statistics.sizes))
 
 
 def finetuned(statistics: ClientStatistics) -> Plan:
@@ -35,7 +35,7 @@ def true_groups(statistics: ClientStatistics) -> Plan:
             "The method true-groups needs planted groups. Use data.split: planted or a "
             "data.shift, or remove the method."
         )
-    return Plan(groups, by_size(groups, statistics.sizes))
+    return Plan(groups, weights_by_size(groups, statistics.sizes))
 
 
 LOCAL = Method(local, private="example")

@@ -7,7 +7,7 @@ import numpy as np
 from aclmpi.data.names import value_key
 from aclmpi.errors import InputError, listing, suggest
 from aclmpi.methods.method import Method
-from aclmpi.planning.plan import Plan, by_size
+from aclmpi.planning.plan import Plan, weights_by_size
 from aclmpi.planning.statistics.clients import ClientStatistics
 
 NO_GROUP = -1
@@ -22,7 +22,7 @@ def given(statistics: ClientStatistics) -> Plan:
             "south: [Rome]}."
         )
     groups = _group_numbers(listed.values(), statistics.federation.names)
-    return Plan(groups, by_size(groups, statistics.sizes), details={"names": list(listed)})
+    return Plan(groups, weights_by_size(groups, statistics.sizes), details={"names": list(listed)})
 
 
 def _group_numbers(listed: Iterable[Iterable[str]], names: list[str]) -> np.ndarray:

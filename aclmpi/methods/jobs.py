@@ -14,7 +14,7 @@ from aclmpi.methods.partial.pooling import split_plans
 from aclmpi.methods.registry import method_of
 from aclmpi.methods.training import InSteps
 from aclmpi.models.assignment import assign
-from aclmpi.planning.plan import Plan, by_architecture, by_size
+from aclmpi.planning.plan import Plan, split_by_architecture, weights_by_size
 from aclmpi.planning.small_clients import with_exact_sizes
 from aclmpi.planning.statistics.clients import ClientStatistics
 
@@ -34,7 +34,7 @@ def make_plans(statistics: ClientStatistics) -> dict[str, Plan]:
             plan = replace(plan, label_prior=config.train.label_prior)
         for note in plan.notes:
             statistics.say(f"{name}: {note}")
-        plans[name] = by_architecture(plan, of_client)
+        plans[name] = split_by_architecture(plan, of_client)
         for output in method.training.extra_outputs:  # each is one model for all
             plans[output] = replace(centralized(statistics), label_prior=plan.label_prior)
     return plans
@@ -93,5 +93,7 @@ def _make_jobs(
 def _pooled_plan(sizes: np.ndarray, of_client: np.ndarray, label_prior: bool) -> Plan:
     """Return the plan that has one model for all the clients of each architecture."""
     one_group = np.zeros(len(sizes), np.int64)
-    plan = Plan(groups=one_group, weights=by_size(one_group, sizes), label_prior=label_prior)
-    return by_architecture(plan, of_client)
+    plan = Plan(
+        groups=one_group, weights=weights_by_size(one_group, sizes), label_prior=label_prior
+    )
+    return split_by_architecture(plan, of_client)

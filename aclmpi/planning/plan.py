@@ -31,13 +31,13 @@ class Plan:
     bins: np.ndarray | None = None  # the inputs' quantile bins, if its clients pool in part
 
 
-def by_size(groups: np.ndarray, sizes: np.ndarray) -> csr_array:
+def weights_by_size(groups: np.ndarray, sizes: np.ndarray) -> csr_array:
     """Return the weights by which each group pools its members' examples, and no others."""
     shares = sizes / np.bincount(groups, sizes)[groups]
     return csr_array((shares, (groups, np.arange(len(groups)))))
 
 
-def by_architecture(plan: Plan, of_client: np.ndarray) -> Plan:
+def split_by_architecture(plan: Plan, of_client: np.ndarray) -> Plan:
     """Return the plan with a model for each architecture in a group.
 
     `of_client` has each client's architecture. Each model keeps the whole group's weights.
@@ -55,7 +55,7 @@ def by_architecture(plan: Plan, of_client: np.ndarray) -> Plan:
     )
 
 
-def from_grouping(
+def plan_from_grouping(
     grouping: Grouping, weights: np.ndarray, names: list[str], details: dict[str, Any]
 ) -> Plan:
     """Return the plan in which each group trains on the mean α* of its good members.

@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 
 from aclmpi.planning.collaboration import capacities, modular_groups
 from aclmpi.planning.grouping.partition import count_groups, renumber_groups
-from aclmpi.planning.plan import by_size
+from aclmpi.planning.plan import weights_by_size
 from aclmpi.planning.small_clients import join_largest_group
 from aclmpi.planning.statistics.clients import ClientStatistics
 from aclmpi.planning.statistics.proxy import DIGITS
@@ -111,7 +111,7 @@ def _score(
     capacity: float | None = None,
 ) -> Candidate:
     proxy = statistics.fit_proxy()
-    weights = by_size(groups, statistics.sizes) if mixed_weights is None else mixed_weights
+    weights = weights_by_size(groups, statistics.sizes) if mixed_weights is None else mixed_weights
     losses = proxy.losses(groups, weights)
     scores = {label_prior: proxy.score(losses[label_prior]) for label_prior in (False, True)}
     label_prior = scores[True] < scores[False]
@@ -198,7 +198,7 @@ def _place_small_clients(statistics: ClientStatistics, chosen: Candidate) -> Can
         return chosen
     groups = join_largest_group(chosen.groups, is_small, statistics.sizes)
     if not chosen.mixed:
-        return replace(chosen, groups=groups, weights=by_size(groups, statistics.sizes))
+        return replace(chosen, groups=groups, weights=weights_by_size(groups, statistics.sizes))
     earlier_model = np.zeros(count_groups(groups), np.int64)
     earlier_model[groups[~is_small]] = chosen.groups[~is_small]
     return replace(chosen, groups=groups, weights=chosen.weights[earlier_model])

@@ -150,17 +150,16 @@ def _noisy_average(
     """
     width = len(columns.centre)
     if around is None:
-        name, clipping, origins, weights = budget.MEANS, MEANS_CLIPPING, np.zeros(width), 1
+        name = budget.MEANS
+        clipping = MEANS_CLIPPING
+        origins = np.zeros(width)
+        weights = columns.weight
     else:
-        name, clipping, origins, weights = (
-            budget.SPREADS,
-            SPREADS_CLIPPING,
-            around,
-            columns.measured,
-        )
-    constants = torch.tensor(
-        np.array([columns.centre, columns.half, origins, columns.weight * weights])
-    )
+        name = budget.SPREADS
+        clipping = SPREADS_CLIPPING
+        origins = around
+        weights = columns.weight * columns.measured
+    constants = torch.tensor(np.array([columns.centre, columns.half, origins, weights]))
 
     def statistic(x: Tensor, y: Tensor, clients: Tensor) -> Tensor:
         centre, half, origin, weight = constants.to(x.device, torch.float32)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from aclmpi.config.schema import DataConfig, PrivacyConfig
+from aclmpi.config import DataConfig
+from aclmpi.config.schema import PrivacyConfig
 from aclmpi.storage.stored import StoredRun
 
 LAUNCHER_CAVEAT = "whoever starts the job, since MPI runs that person's code on every host"

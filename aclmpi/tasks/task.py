@@ -332,9 +332,6 @@ class Task(ABC):
         """Return what an exported file says about its output."""
         return {"task": self.name}
 
-    def coded(self, targets: np.ndarray) -> np.ndarray:  # TRANSITION
-        return self.encode(targets)
-
 
 def weighted_mean(values: Iterable[Tensor], weights: np.ndarray) -> Tensor:
     """Return the mean of some tensors, of which only one need exist at a time."""
@@ -342,7 +339,3 @@ def weighted_mean(values: Iterable[Tensor], weights: np.ndarray) -> Tensor:
     for value, weight in zip(values, weights, strict=True):
         total = total + value * weight / weights.sum()
     return total
-
-
-def task_of(encoding: Any) -> Task:  # TRANSITION
-    return encoding.task

@@ -20,7 +20,7 @@ from aclmpi.engine.scheduling.costs import CostModel, Network
 from aclmpi.engine.scheduling.forecast import Disk
 from aclmpi.engine.scheduling.scheduler import Scheduler
 from aclmpi.engine.scheduling.workload import Workload
-from aclmpi.planning.plan import by_size
+from aclmpi.planning.plan import weights_by_size
 
 CLIENTS, STEPS, BYTES = 128, 100, 4 * 2**18
 SIZES = np.full(CLIENTS, 50)
@@ -29,7 +29,7 @@ NO_DISK = Disk(0, np.inf)
 
 def job(name, models, **more):
     groups = np.arange(CLIENTS) * models // CLIENTS
-    return job_of(groups, by_size(groups, SIZES), STEPS, 0.1, name=name, **more)
+    return job_of(groups, weights_by_size(groups, SIZES), STEPS, 0.1, name=name, **more)
 
 
 def workload(jobs, ranks, movable=True, model="own:net"):

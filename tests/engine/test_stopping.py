@@ -7,7 +7,7 @@ from support import ACLMPI, execute, largest_difference, save_config, set_up
 import aclmpi
 from aclmpi.engine.stepwise.batches import WeightedBatches
 from aclmpi.engine.stepwise.teammates import Teammate
-from aclmpi.planning.plan import by_size
+from aclmpi.planning.plan import weights_by_size
 
 OVERFITS = {"steps": 600, "optimizer": "adamw", "lr": 0.02, "weight_decay": 0}
 
@@ -15,7 +15,7 @@ OVERFITS = {"steps": 600, "optimizer": "adamw", "lr": 0.02, "weight_decay": 0}
 def test_held_out_rows_are_never_drawn_and_all_others_are():
     with set_up(config_for(sites("regression", rows=40), "regression")) as setup:
         federation, groups = setup.data.federation, np.zeros(4, int)
-        job = job_of(groups, by_size(groups, federation.sizes), 99, 0.1, held=((2, 5),))
+        job = job_of(groups, weights_by_size(groups, federation.sizes), 99, 0.1, held=((2, 5),))
         batches = WeightedBatches(job, [0], Teammate(), setup.data, setup.config.train, seed=0)
         drawn = {row for step in range(99) for row in batches.at(step).rows[0].tolist()}
     assert drawn == set(np.flatnonzero(~np.isin(federation.train.folds, (2, 5))))

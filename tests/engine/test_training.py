@@ -17,7 +17,7 @@ from aclmpi.engine.stepwise.drawing import sampled_batches
 from aclmpi.engine.stepwise.teammates import Teammate
 from aclmpi.engine.trainer.stacks import ModelStack
 from aclmpi.models.state import state_of
-from aclmpi.planning.plan import by_size
+from aclmpi.planning.plan import weights_by_size
 
 
 @pytest.mark.parametrize("model", ["mlp", "own_models:plain"], ids=["stacked", "one by one"])
@@ -100,7 +100,7 @@ def test_a_batch_holds_each_client_in_proportion():
 def test_centralized_training_weighs_examples_not_clients(arrays):
     with set_up(arrays, "train.batch=2000") as setup:
         groups = np.zeros(6, int)
-        pooled = job_of(groups, by_size(groups, setup.data.federation.sizes), 100, 0.1)
+        pooled = job_of(groups, weights_by_size(groups, setup.data.federation.sizes), 100, 0.1)
         batches = WeightedBatches(pooled, [0], Teammate(), setup.data, setup.config.train, seed=0)
         drawn = np.bincount(np.concatenate([batches.at(step).rows[0] for step in range(100)]))
     assert len(drawn) == 250 and drawn.min() > 680 and drawn.max() < 920

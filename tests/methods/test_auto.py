@@ -8,7 +8,7 @@ from support import blobs, read_json, save_client, save_config, set_up, write_cl
 import aclmpi
 from aclmpi.app.cli import main
 from aclmpi.methods.jobs import make_plans
-from aclmpi.planning.plan import by_size
+from aclmpi.planning.plan import weights_by_size
 from aclmpi.planning.statistics import divergences
 from aclmpi.planning.statistics.proxy import Proxy, Sample
 from aclmpi.planning.statistics.summaries import fourier_map, summarise
@@ -75,7 +75,7 @@ def test_the_proxy_scores_like_scikit_learns_discriminant():
         LinearDiscriminantAnalysis(), x, y, cv=PredefinedSplit(folds), method="predict_proba"
     )
     proxy, groups = Proxy(Sample(x, y, clients, folds), 3, 3), np.zeros(3, int)
-    ours = proxy.score(proxy.losses(groups, by_size(groups, np.full(3, 400)))[False])
+    ours = proxy.score(proxy.losses(groups, weights_by_size(groups, np.full(3, 400)))[False])
     assert ours == pytest.approx(np.square(p - np.eye(3)[y]).sum(1).mean(), abs=0.005)
 
 

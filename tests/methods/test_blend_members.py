@@ -22,7 +22,7 @@ from aclmpi.methods.partial.member import FOLDS, BlendMember, Predictor, Trained
 from aclmpi.methods.partial.prior_search import PriorSearch
 from aclmpi.methods.partial.registry import MEMBERS
 from aclmpi.models.personal import Personal
-from aclmpi.planning.plan import by_size
+from aclmpi.planning.plan import weights_by_size
 
 BRIEF = {"steps": 2, "checkpoint_seconds": 0}
 
@@ -176,7 +176,7 @@ class StumpMember(BlendMember):
             name=request.name,
             kind=StumpFitting(),
             groups=groups,
-            weights=by_size(0 * groups, request.federation.sizes),
+            weights=weights_by_size(0 * groups, request.federation.sizes),
             steps=FOLDS,
             lr=0.0,
             part_of=request.method,

@@ -17,7 +17,7 @@ from aclmpi.engine.rounds.epochs import epoch_batches
 from aclmpi.engine.rounds.method import RoundMethod
 from aclmpi.engine.rounds.sampling import Hosting
 from aclmpi.engine.rounds.work import RoundWork
-from aclmpi.planning.plan import by_size
+from aclmpi.planning.plan import weights_by_size
 from aclmpi.seeding import stream
 
 FED = {"rounds": 4, "share": 0.5, "epochs": 1, "batch": 16}
@@ -78,7 +78,7 @@ def serial_stateful(serial):
 def work_of(setup, method):
     sizes, groups = setup.data.federation.sizes, np.zeros(6, int)
     return RoundWork(
-        job_of(groups, by_size(groups, sizes), FED["rounds"], 0.1),
+        job_of(groups, weights_by_size(groups, sizes), FED["rounds"], 0.1),
         method,
         setup.config.fed,
         architectures=setup.architectures,

@@ -14,7 +14,7 @@ from aclmpi.engine.rounds.work import RoundWork
 from aclmpi.methods.alignment import Target, draw_alignment_set
 from aclmpi.methods.cka import cka
 from aclmpi.methods.registry import METHODS
-from aclmpi.planning.plan import by_size
+from aclmpi.planning.plan import weights_by_size
 
 FED = {
     "rounds": 3,
@@ -45,7 +45,7 @@ def work_of(setup, name):
     config, data = setup.config, setup.data
     architectures, everyone = setup.architectures, setup.everyone
     groups, sizes = np.arange(6), data.federation.sizes
-    job = job_of(groups, by_size(groups, sizes), 2, 0.1, name=name)
+    job = job_of(groups, weights_by_size(groups, sizes), 2, 0.1, name=name)
     method, hosting = METHODS[name].training.create_method(config), Hosting(sizes, ranks=1)
     return RoundWork(
         job,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from aclmpi.config.schema import ShiftConfig
+from aclmpi.config.data import ShiftConfig
 from aclmpi.seeding import stream
 
 

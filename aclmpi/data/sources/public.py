@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from aclmpi.config import DataConfig
-from aclmpi.config.schema import ShiftConfig
+from aclmpi.config.data import ShiftConfig
 from aclmpi.data.clients import Client, LoadedClients, Reader, SourceOverrides, check_client_count
 from aclmpi.data.partitioning.label_mixes import consecutive_groups
 from aclmpi.data.partitioning.shifts import apply_shift, count_shift_groups

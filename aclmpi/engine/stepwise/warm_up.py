@@ -10,7 +10,7 @@ from aclmpi.engine.data import ClientData
 from aclmpi.engine.jobs import Job
 from aclmpi.engine.stepwise.kind import Stepwise
 from aclmpi.engine.stepwise.work import Recipe, StepwiseWork
-from aclmpi.planning.plan import by_size
+from aclmpi.planning.plan import weights_by_size
 
 # It takes one step for so many of the real training.
 STEPS_DIVISOR = 5
@@ -29,7 +29,7 @@ def warm_up(
         name="warm-up",
         kind=Stepwise(),
         groups=one_group,
-        weights=by_size(one_group, federation.sizes),
+        weights=weights_by_size(one_group, federation.sizes),
         steps=max(1, config.steps // STEPS_DIVISOR),
         lr=config.lr,
         label_prior=True,

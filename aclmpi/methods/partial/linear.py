@@ -27,7 +27,7 @@ from aclmpi.models.state import State
 from aclmpi.models.table import Hierarchy
 from aclmpi.planning.linear.design import Design, Priors
 from aclmpi.planning.linear.rows import rows_per_client
-from aclmpi.planning.plan import by_size
+from aclmpi.planning.plan import weights_by_size
 
 # Above so many slopes of all clients together, a client has only its own intercepts.
 MAX_CLIENT_SLOPES = 2**17
@@ -52,7 +52,7 @@ class LinearMember(BlendMember):
         job = Job(
             name=request.name,
             groups=shape.groups,
-            weights=by_size(np.zeros_like(shape.groups), sizes),
+            weights=weights_by_size(np.zeros_like(shape.groups), sizes),
             steps=STEPS,
             lr=0.0,  # L-BFGS finds its own step lengths
             kind=kind,

@@ -31,7 +31,7 @@ from aclmpi.methods.partial.member import (
 from aclmpi.models.inference import in_batches
 from aclmpi.models.state import State
 from aclmpi.models.table import TableNetwork
-from aclmpi.planning.plan import by_size
+from aclmpi.planning.plan import weights_by_size
 from aclmpi.seeding import torch_seed
 
 # Dropping inputs suits noisy tables. The networks of each rate get a share of their own.
@@ -69,7 +69,7 @@ class NetworksMember(BlendMember):
             settings=_train_settings(batch),
             begin=initialise,
         )
-        all_examples_alike = by_size(np.zeros_like(request.shape.groups), sizes)
+        all_examples_alike = weights_by_size(np.zeros_like(request.shape.groups), sizes)
         job = Job(
             name=request.name,
             groups=request.shape.groups,

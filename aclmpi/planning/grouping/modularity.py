@@ -16,8 +16,6 @@ MIN_GAIN = 1e-12
 MODULARITY_DECIMALS = 11
 EIGENVECTOR_DECIMALS = 9
 
-numbered = renumber_groups
-
 
 def modularity_matrix(similarity: np.ndarray) -> np.ndarray:
     """Return the terms of Equation 5, (w_ij − d_i d_j / 2W) / 2W, for the edge weights w.
