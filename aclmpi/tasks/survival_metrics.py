@@ -84,8 +84,12 @@ def _count_pairs(order: np.ndarray, ranks: np.ndarray, counted: np.ndarray) -> n
 def concordance_histogram(
     columns: Callable[[np.ndarray], np.ndarray], time_edges: np.ndarray, risk_edges: np.ndarray
 ) -> ScoreHistogram:
-    """Return the histogram of examples by event, time and risk, which `columns` gives in that
-    order from records. Its concordance leaves out the pairs within one bin of time."""
+    """Return the histogram of examples by event, time and risk, and its concordance.
+
+    `columns` gives those three from records. Within one bin of time the order is unknown. Half of
+    its censored examples are taken to outlast an event. Two events are concordant half the time,
+    which understates as much as leaving them out overstates, so their pairs get half their weight.
+    """
     shape = (2, len(time_edges) + 1, len(risk_edges) + 1)
     cell_count = int(np.prod(shape))
 
@@ -101,7 +105,7 @@ def concordance_histogram(
     def binned_concordance(shares: np.ndarray) -> np.ndarray:
         censored, events = np.moveaxis(shares.reshape(*shares.shape[:-1], *shape), -3, 0)
         ended = censored + events
-        later = ended.sum(-2, keepdims=True) - np.cumsum(ended, -2)
+        later = ended.sum(-2, keepdims=True) - np.cumsum(ended, -2) + censored / 2 + events / 4
         concordant, comparable = share_ranked_higher(events, later)
         return ratio(concordant.sum(-1), comparable.sum(-1))
 

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from dp_accounting import get_sigma_gaussian
 from opacus import GradSampleModule
 from opacus.accountants import PRVAccountant
 from opacus.optimizers import DPOptimizer
@@ -22,6 +23,7 @@ from aclmpi.privacy import vault as gate
 from aclmpi.privacy.accounting import Release
 from aclmpi.privacy.clipping import PerExample, clipped_sum
 from aclmpi.privacy.ledger import Ledger
+from aclmpi.privacy.rows import GuardedRows
 from aclmpi.storage.folder import RunFolder
 
 
@@ -74,30 +76,67 @@ def test_the_ledgers_total_is_that_of_opacus(arrays, keys):
     privacy = {"epsilon": 2, "schema": {"x": [-4, 6], "y": [0, 1, 2]}}
     privacy["unit"] = "client" if "fed" in keys else "example"
     found = aclmpi.run(arrays | keys | {"privacy": privacy})["privacy"]
-    accountant = PRVAccountant()
-    accountant.history = [(e["noise"], e["sampling_rate"], e["count"]) for e in found["ledger"]]
     assert 1.98 < found["epsilon"][0] <= 2
-    assert accountant.get_epsilon(1e-5) == pytest.approx(found["epsilon"][0], abs=0.02)
+    assert bool(found["test_ledger"]) == (privacy["unit"] == "example")
+    for entries in filter(None, (found["ledger"], found["test_ledger"])):
+        accountant = PRVAccountant()
+        accountant.history = [(e["noise"], e["sampling_rate"], e["count"]) for e in entries]
+        assert accountant.get_epsilon(1e-5) == pytest.approx(found["epsilon"][0], abs=0.02)
 
 
-def test_all_of_a_clients_models_together_are_one_release(tmp_path):
+@pytest.mark.parametrize("trust", ["host", "ranks"])
+@pytest.mark.parametrize("client", [0, 1])
+def test_all_of_a_clients_models_together_are_one_release(tmp_path, trust, client):
     """From one example's effect on each model, and the noise that is measured in each."""
-    ledger = Ledger(PrivacyConfig(epsilon=3), [Release("g", 1, 2)], RunFolder(tmp_path), World())
+    ledger = Ledger(PrivacyConfig(epsilon=3, trust=trust), RunFolder(tmp_path), World(), [])
+    ledger.plan_releases([Release("g", 1, 2)])
     weights, wide = csr_array([[0.9, 0.1], [0.2, 0.8], [1.0, 0]]), 20_000
-    examples = np.array([[1e6], [0]], np.float32), np.zeros(2), np.ones(2, np.float32)
-    # As on a rank that hosts the first client alone.
-    vault = gate.Vault(
-        examples, np.ones(2, int), np.arange(2), ledger, World(), torch.device("cpu")
+    # As on a rank that hosts one client alone.
+    is_hosted = np.arange(2) == client
+    rows = GuardedRows(
+        x=np.array([[1e6]], np.float32),
+        y=np.zeros(1),
+        shares=np.ones(1, np.float32),
+        sizes=is_hosted.astype(int),
+        device=torch.device("cpu"),
     )
+    vault = gate.Vault(training=rows, test=rows, owners=1 - is_hosted, ledger=ledger, world=World())
 
     def gradients(_):
         return lambda x, *_: [(x.expand(-1, wide), None)]
 
     deviations = vault.noisy_gradients("g", 0, weights, gradients, (wide, 9), 1.0).std(1).numpy()
-    assert np.linalg.norm(weights.toarray()[:, 0] / deviations) == pytest.approx(
-        1 / ledger["g"].noise, rel=0.02
-    )
+    effects = weights.toarray()[:, client]
+    separation = np.linalg.norm(effects[effects > 0] / deviations[effects > 0])
+    # Noise that is added once must cover the client that needs most of it, in each model.
+    least = 0.98 if trust == "host" else 0.7
+    assert least < separation * ledger["g"].noise < 1.02
     assert vault.noisy_gradients("g", 0, weights, gradients, (wide, 9), 1.0) is None
+
+
+def test_trusted_ranks_add_to_a_sum_the_noise_of_one_client(tmp_path):
+    clients, wide, noise = 16, 20_000, {}
+    rows = GuardedRows(
+        x=np.zeros((clients, 1), np.float32),
+        y=np.zeros(clients),
+        shares=np.ones(clients, np.float32),
+        sizes=np.ones(clients, int),
+        device=torch.device("cpu"),
+    )
+    for trust in ("host", "ranks"):
+        (tmp_path / trust).mkdir()
+        config = PrivacyConfig(epsilon=1, trust=trust)
+        ledger = Ledger(config, RunFolder(tmp_path / trust), World(), [])
+        ledger.plan_releases([Release("sum", 1)])
+        owners = np.zeros(clients, int)
+        vault = gate.Vault(training=rows, test=rows, owners=owners, ledger=ledger, world=World())
+        total = vault.noisy_total(
+            "sum", lambda x, *_: x.expand(-1, wide), wide, 2.0, side=gate.Side.TRAINING
+        )
+        assert total.values.std() == pytest.approx(total.noise, rel=0.03)
+        noise[trust] = total.noise
+    assert noise["ranks"] == pytest.approx(2 * get_sigma_gaussian(1, 1e-5), rel=1e-3)
+    assert noise["host"] == pytest.approx(4 * noise["ranks"])
 
 
 def audited_epsilon(arrays, epsilon):

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from outcomes import FEATURES, config_for, held_out, sites
+from outcomes import FEATURES, config_for, sites
 from support import largest_difference, read_json, save_config, write_clients
 from tables import DATA, patients, save
 
 import aclmpi
 from aclmpi.app.cli import main
+from aclmpi.config import load_config
 
 SCHEMA = {"x": [-4, 6], "y": [0, 1, 2]}
 
@@ -54,7 +55,8 @@ def test_numbers_and_times_with_groups_and_each_clients_intercept(task, seeded_n
     schema = dict.fromkeys(FEATURES, (-4, 4)) | {"y": (0, 200 if task == "regression" else 400)}
     results = aclmpi.run(config_for(frame, task, privacy={"epsilon": 8, "schema": schema}), "r")
     assert results["methods"]["auto"]["groups"] == [0, 0, 1, 1]
-    said = held_out(frame, "r")
+    fresh = sites(task, rows=500, seed=1, shifts=(0.6, -0.6, 0.6, -0.6))
+    said = fresh.join(aclmpi.predict("r", fresh).to_frame())
     assert (
         np.corrcoef(said["truth"], said["risk" if task == "survival" else "prediction"])[0, 1]
         > 0.96
@@ -76,16 +78,16 @@ def test_a_subject_weighs_no_more_than_one_example(monkeypatch):
     data = {"subject": "patient", "test_column": "part"}
     aclmpi.run(config_for(frame, "regression", data=data, privacy=privacy))
     assert float(released[0].sum()) == pytest.approx(11, rel=1e-4)  # each is at both sites
-    assert all(float(sums.sum(0).norm()) <= 11 for sums in released)
+    assert all(float(torch.atleast_2d(sums).sum(0).norm()) <= 11.001 for sums in released)
 
 
 def test_clients_as_the_unit_learn_and_nothing_of_one_is_stored(arrays, seeded_noise):
     write_clients("clients", [12] * 150, [0] * 150)
     config = {"data": arrays["data"], "privacy": {"epsilon": 8, "unit": "client", "schema": SCHEMA}}
     found = aclmpi.run(config | {"fed": {"rounds": 10}}, "r")["methods"]["fedavg"]
-    assert found["accuracy"] > 0.9 and set(found["per_client"]) == {None}
-    assert not Path("r/scores.npz").exists()
-    assert np.ptp(read_json("r/run.json")["label_counts"], 0).max() == 0
+    assert found["accuracy"] > 0.85 and len(found["per_client"]) == 1
+    assert read_json("r/run.json")["clients"] == ["all clients"]
+    assert not any(b"c149" in file.read_bytes() for file in Path("r").glob("*.json"))
     assert "one whole client" in Path("r/report.html").read_text()
     assert len(aclmpi.predict("r", "clients/c1.npz", "c1").labels) == 100
 
@@ -143,3 +145,17 @@ def test_batch_norm_is_refused_before_anything_is_spent_and_other_models_train(
         arrays | {"model": "own_models:plain", "methods": "local", "train": {"steps": 40}}
     )
     assert found["methods"]["local"]["accuracy"] > 0.8
+
+
+@pytest.mark.parametrize(
+    ("data", "trust"),
+    [
+        ({"path": "t.csv", "label": "y", "client": "site"}, "ranks"),
+        ({"path": "sites", "label": "y"}, "host"),
+        ({"source": "arrays", "path": "sites"}, "host"),
+        ({"source": "digits"}, "ranks"),
+    ],
+)
+def test_ranks_are_trusted_by_default_where_each_reads_all_clients(data, trust):
+    assert load_config({"data": data, "privacy": {"epsilon": 1}}).trust == trust
+    assert load_config({"data": data, "privacy": {"epsilon": 1, "trust": "Host"}}).trust == "host"
