@@ -51,7 +51,7 @@ def column_key(name: str) -> str:
     return SPACES_AND_UNDERSCORES.sub(" ", tidy(name).casefold())
 
 
-def value_key(text: str, match_case: bool = False) -> str:
+def value_key(text: str, *, match_case: bool = False) -> str:
     """Return what identifies a category, a label or a client.
 
     Spreadsheets respell numbers, so "3.0" has the key "3", and "2,5" has the key "2.5".
