@@ -59,6 +59,8 @@ def export(served: ServedRun, path: Path, *, client: str, method: str | None) ->
     _check_has_no_text(config.data)
     with needs_extra("onnx", "aclmpi export"):
         import onnx
+        import onnxruntime  # noqa: F401 (checks the file)
+        import onnxscript  # noqa: F401 (torch's exporter needs it)
 
         from aclmpi.app.serving.export.tracing import check_answers, prepend_columns, trace
 

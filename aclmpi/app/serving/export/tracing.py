@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import numpy as np
 import onnx
 import onnxruntime
-import onnxscript  # noqa: F401 (torch's exporter needs it, and its absence is best told here)
 import torch
 from torch import Tensor, nn
 
