@@ -89,7 +89,7 @@ class LinearModel:
         usage = WeightUsage(
             slope_nodes=start.slope_nodes(groups)[stand_ins],
             intercept_nodes=stand_ins,
-            trains_on=np.stack([~np.isin(self.design.rows.folds, folds) for folds in held], 1),
+            trains_on=self._training_rows(groups, held),
         )
         if not self.world.is_root:
             return self._follow_root(usage)
@@ -121,6 +121,18 @@ class LinearModel:
             (total,) = self.world.aggregator.sum(CURVATURES, np.array([of_rows.sum()]))
             curvature[self.is_small] = self.sizes[self.is_small] * total / self.sizes.sum()
         return curvature
+
+    def _training_rows(self, groups: np.ndarray, held: Sequence[Held]) -> np.ndarray:
+        """Return (rows, fits): whether each fit trains on each of this rank's rows.
+
+        At the mode all gradients cancel, so the stored weights tell the summed gradient of a
+        group's small clients. They are left out if even together they have too few rows.
+        """
+        rows = self.design.rows
+        small_rows = np.bincount(groups, np.where(self.is_small, self.sizes, 0))
+        is_left_out = self.is_small & (small_rows[groups] < self.world.aggregator.min_count)
+        is_held = np.stack([np.isin(rows.folds, folds) for folds in held], 1)
+        return ~(is_held | is_left_out[rows.clients, None])
 
     def _stand_ins(self, groups: np.ndarray) -> np.ndarray:
         """Return the client in whose place each client's gradient is summed: mostly its own.

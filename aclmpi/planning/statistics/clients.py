@@ -185,7 +185,7 @@ class ClientStatistics:
         if name == "joint":
             rows = divergences.joint(summaries.rows(mine), summaries)
             # A client that withheld every class is at no known distance from any other.
-            is_unknown = ~summaries.counts.any(1)
+            is_unknown = summaries.counts.sum(1) == 0
             rows[is_unknown[mine]] = np.nan
             rows[:, is_unknown] = np.nan
             return rows
