@@ -134,6 +134,8 @@ def _score_groupings(
     sizes = statistics.sizes
     candidates = []
     seen = set()
+    # Where small classes are withheld, outsiders would seem to bring classes that a group has.
+    tries_mixing = statistics.federation.min_count == 1
     for name, matrix in divergences.items():
         find_groups = partial(
             modular_groups, matrix, sizes, count=None, seed=statistics.config.seed
@@ -147,7 +149,7 @@ def _score_groupings(
                 seen.add(groups.tobytes())
                 candidates.append(score())
             draws_on_outsiders = mean_alpha.nnz > len(sizes)
-            if draws_on_outsiders and mean_alpha.nnz <= MAX_MIXED_ENTRIES:
+            if tries_mixing and draws_on_outsiders and mean_alpha.nnz <= MAX_MIXED_ENTRIES:
                 candidates.append(score(mixed_weights=mean_alpha))
     return candidates
 

@@ -67,6 +67,20 @@ def test_no_class_of_few_examples_is_summarised_or_modelled(monkeypatch):
     assert len(class_sums) == proxy.FOLDS
     for of_models in class_sums:
         assert not of_models[0, 2].any() and of_models[1, 2].all()
+    # Nor do the folds' messages differ by the examples of a fold.
+    masses = [value for label, value in released if label == proxy.CLASS_COUNTS][::2]
+    assert len(masses) == proxy.FOLDS and not np.ptp(masses, axis=0).any()
+
+
+def test_a_client_that_leaves_out_its_fold_at_home_scores_itself_as_it_would_otherwise():
+    x, y = blobs(np.random.default_rng(0), 120, classes=8, noise=1.2)
+    sample = proxy.Sample(x, y, np.arange(120) // 40, np.arange(120) % 4)
+    alone = np.arange(3)
+    losses = [
+        proxy.Proxy(sample, 3, 8, min_count=k).losses(alone, weights_by_size(alone, np.full(3, 40)))
+        for k in (1, K)
+    ]
+    np.testing.assert_allclose(losses[0][True], losses[1][True], atol=1e-6)
 
 
 @pytest.mark.parametrize("divergence", ["label-js", "conditional", "joint", "gradient"])

@@ -3,10 +3,11 @@
 A model is the class means of its weighted clients, in a space that is whitened by the spread
 within the clients' classes. It needs only sums, so each rank keeps its own examples.
 
-Under `disclosure`, no model has a sum over fewer than `min_count` of a client's examples.
+Under `disclosure`, a class's sums by fold would differ by single examples. So a client sends only
+whole classes of at least `min_count` examples, and each client leaves out its own fold at home.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +29,8 @@ DIGITS = 9
 BLOCK_ENTRIES = 2**22
 BLOCK_EXAMPLES = 8192
 TINY = 1e-300
+# A difference that is this share of its terms, or less, is what rounding left of 0.
+ROUNDING = 1e-9
 
 SAMPLE_SIZES = Label("each client's examples in the sample", Content.SIZES)
 CLASS_COUNTS = Label("counts of the sample's examples and classes", Content.COUNTS)
@@ -56,15 +59,26 @@ class ClientMeans:
     error: np.ndarray
 
 
+@dataclass(frozen=True)
+class _Cells:
+    """Sums over some examples in each of this rank's cells. A cell is one class of one client."""
+
+    counts: np.ndarray  # (cells,)
+    sums: np.ndarray  # (cells, width)
+
+    def whitened(self, centre: np.ndarray, whitening: np.ndarray) -> "_Cells":
+        """Return the sums that the examples' whitened features have."""
+        return _Cells(self.counts, (self.sums - self.counts[:, None] * centre) @ whitening)
+
+
 @dataclass(frozen=True, kw_only=True)
 class _WhitenedFold:
-    """One fold of this rank's examples. A cell is one class of one client."""
+    """One fold of this rank's examples."""
 
     held: np.ndarray  # the places in the sample of the examples that it scores
     points: np.ndarray  # their whitened features
-    label_counts: np.ndarray  # of the other examples, in each cell
-    counts: np.ndarray  # the same, but 0 where they are too few for a model to have
-    sums: np.ndarray  # of the whitened features of those that `counts` counts
+    rest: _Cells  # of the examples in the other folds
+    shared: _Cells  # what the models are summed from: `rest`, unless small counts are hidden
     spread: float  # the variance of a true class mean, in each direction
 
 
@@ -152,25 +166,47 @@ class Proxy:
 
     def _whiten_fold(self, number: int) -> _WhitenedFold:
         """Return one fold, whitened by the examples outside it on all ranks."""
-        features = self._sample.features
-        held = np.flatnonzero(self._sample.folds == number)
-        rest = np.flatnonzero(self._sample.folds != number)
+        sample = self._sample
+        held = np.flatnonzero(sample.folds == number)
+        rest = np.flatnonzero(sample.folds != number)
+        rest_cells = self._sum_cells(rest)
+        if self._min_count == 1:
+            centre, whitening, spread = self._fit_whitening(rest, rest_cells)
+            whitened_rest = whitened_shared = rest_cells.whitened(centre, whitening)
+        else:
+            # A covariance is summed over all of a client's classes, so only its size matters.
+            of_large_clients = rest[_is_common(sample.clients[rest], self._min_count)]
+            large_cells = self._sum_cells(of_large_clients)
+            centre, whitening, spread = self._fit_whitening(of_large_clients, large_cells)
+            of_large_classes = np.flatnonzero(_is_common(self._cell_of_example, self._min_count))
+            whitened_rest = rest_cells.whitened(centre, whitening)
+            whitened_shared = self._sum_cells(of_large_classes).whitened(centre, whitening)
+        return _WhitenedFold(
+            held=held,
+            points=(sample.features[held] - centre) @ whitening,
+            rest=whitened_rest,
+            shared=whitened_shared,
+            spread=spread,
+        )
+
+    def _sum_cells(self, examples: np.ndarray) -> _Cells:
+        cells = self._cell_of_example[examples]
         cell_count = len(self._client_of_cell)
-        label_counts = np.bincount(self._cell_of_example[rest], minlength=cell_count)
+        counts = np.bincount(cells, minlength=cell_count)
+        sums = sum_by(cells, self._sample.features[examples], cell_count)
+        return _Cells(counts.astype(np.float64), sums.astype(np.float64))
 
-        # The covariance is summed over all of a client's classes, so only its size matters.
-        clients = self._sample.clients[rest]
-        rest = rest[np.bincount(clients)[clients] >= self._min_count]
-        cells = self._cell_of_example[rest]
-        counts = np.bincount(cells, minlength=cell_count).astype(np.float64)
-        sums = sum_by(cells, features[rest], cell_count).astype(np.float64)
-
-        scaled_sums = sums / np.sqrt(np.maximum(counts, 1))[:, None]
-        own_products = np.stack([_sum_of_products(features, rest), scaled_sums.T @ scaled_sums])
+    def _fit_whitening(
+        self, rows: np.ndarray, cells: _Cells
+    ) -> tuple[np.ndarray, np.ndarray, float]:
+        """Return the centre of all ranks' `rows`, their whitening, and their classes' spread."""
+        features = self._sample.features
+        scaled_sums = cells.sums / np.sqrt(np.maximum(cells.counts, 1))[:, None]
+        own_products = np.stack([_sum_of_products(features, rows), scaled_sums.T @ scaled_sums])
         products, between_cells = self._sum(FEATURE_MOMENTS, own_products)
-        own_counts = np.array([counts.sum(), np.count_nonzero(counts)])
+        own_counts = np.array([cells.counts.sum(), np.count_nonzero(cells.counts)])
         examples, filled_cells = self._sum(CLASS_COUNTS, own_counts)
-        centre = self._sum(FEATURE_MOMENTS, sums.sum(0)) / max(examples, 1)
+        centre = self._sum(FEATURE_MOMENTS, cells.sums.sum(0)) / max(examples, 1)
 
         overall = products / max(examples, 1) - np.outer(centre, centre)
         scatter = products - between_cells
@@ -178,17 +214,7 @@ class Proxy:
         between = overall - scatter / max(examples, 1)
         signal = np.einsum("ij,ij->", whitening, between @ whitening) / features.shape[1]
         from_sampling = filled_cells / max(examples, 1) / 2
-
-        counts[counts < self._min_count] = 0
-        sums[counts == 0] = 0
-        return _WhitenedFold(
-            held=held,
-            points=(features[held] - centre) @ whitening,
-            label_counts=label_counts,
-            counts=counts,
-            sums=(sums - counts[:, None] * centre) @ whitening,
-            spread=max(signal - from_sampling, 1e-3),
-        )
+        return centre, whitening, max(signal - from_sampling, 1e-3)
 
     def _evidence(
         self, fold: _WhitenedFold, groups: np.ndarray, example_weights: csr_array, alone: np.ndarray
@@ -197,18 +223,61 @@ class Proxy:
         evidence = np.zeros((len(fold.held), self._class_count))
         log_priors = np.zeros_like(evidence)
         model_of_example = groups[self._sample.clients[fold.held]]
-        for sums in self._class_sums(fold, example_weights, alone):
-            fitted = _discriminants(sums, fold.spread)
-            for place, rows in enumerate(_rows_by_model(model_of_example, sums.models)):
-                evidence[rows] = fold.points[rows] @ fitted.slopes[place].T + fitted.offsets[place]
-                log_priors[rows] = fitted.log_frequencies[place]
+        for of_models in self._class_sums(fold, example_weights, alone):
+            rows_by_model = _rows_by_key(model_of_example, of_models.models)
+            blocks: Iterable[tuple[_ClassSums, list[np.ndarray]]] = [(of_models, rows_by_model)]
+            if self._min_count > 1:
+                blocks = self._without_own_fold(fold, of_models, groups, example_weights)
+            for sums, rows_of_each in blocks:
+                fitted = _discriminants(sums, fold.spread)
+                for place, rows in enumerate(rows_of_each):
+                    slopes = fitted.slopes[place]
+                    evidence[rows] = fold.points[rows] @ slopes.T + fitted.offsets[place]
+                    log_priors[rows] = fitted.log_frequencies[place]
         return evidence, log_priors
+
+    def _without_own_fold(
+        self, fold: _WhitenedFold, sums: _ClassSums, groups: np.ndarray, example_weights: csr_array
+    ) -> Iterator[tuple[_ClassSums, list[np.ndarray]]]:
+        """Yield blocks of this rank's clients that use these models: a model each, and their rows.
+
+        In a client's model, what it shared gives way to all that it has outside the fold.
+        """
+        client_of_example = self._sample.clients[fold.held]
+        own_clients = np.unique(client_of_example)
+        users = own_clients[np.isin(groups[own_clients], sums.models)]
+        for clients in _blocks(users, self._block_length()):
+            models = groups[clients]
+            places = np.searchsorted(sums.models, models)
+            mass = sums.mass[places]
+            squares = sums.squares[places]
+            features = sums.features[places]
+
+            cells = np.flatnonzero(np.isin(self._client_of_cell, clients))
+            owners = np.searchsorted(clients, self._client_of_cell[cells])
+            labels = self._label_of_cell[cells]
+            weights = example_weights[models, clients][owners]
+            more_counts = fold.rest.counts[cells] - fold.shared.counts[cells]
+            more_sums = fold.rest.sums[cells] - fold.shared.sums[cells]
+            mass[owners, labels] += weights * more_counts
+            squares[owners, labels] += weights**2 * more_counts
+            features[owners, labels] += weights[:, None] * more_sums
+
+            is_left = squares > ROUNDING * sums.squares[places]
+            of_clients = _ClassSums(
+                models=models, mass=mass * is_left, squares=squares * is_left, features=features
+            )
+            yield of_clients, _rows_by_key(client_of_example, clients)
+
+    def _block_length(self) -> int:
+        """Return how many models' class sums are held at a time."""
+        return max(1, BLOCK_ENTRIES // (self._class_count * self._sample.features.shape[1]))
 
     def _class_sums(
         self, fold: _WhitenedFold, example_weights: csr_array, alone: np.ndarray
     ) -> Iterator[_ClassSums]:
         """Yield the sums of the models that this rank needs, a block of models at a time."""
-        length = max(1, BLOCK_ENTRIES // (self._class_count * fold.sums.shape[1]))
+        length = self._block_length()
         for models in _blocks(np.flatnonzero(~alone), length):
             own = self._own_class_sums(fold, example_weights, models)
             yield _ClassSums(
@@ -236,15 +305,15 @@ class Proxy:
         shape = (len(models), self._class_count)
         return _ClassSums(
             models=models,
-            mass=(adder @ fold.counts).reshape(shape),
-            squares=(adder.power(2) @ fold.counts).reshape(shape),
-            features=(adder @ fold.sums).reshape(*shape, -1),
+            mass=(adder @ fold.shared.counts).reshape(shape),
+            squares=(adder.power(2) @ fold.shared.counts).reshape(shape),
+            features=(adder @ fold.shared.sums).reshape(*shape, -1),
         )
 
     def _own_priors(self, fold: _WhitenedFold) -> np.ndarray:
         """Return the label prior of each held example's client, from that client's other folds."""
         counts = np.zeros((self._client_count, self._class_count))
-        counts[self._client_of_cell, self._label_of_cell] = fold.label_counts
+        counts[self._client_of_cell, self._label_of_cell] = fold.rest.counts
         return np.log(counts[self._sample.clients[fold.held]] + PRIOR_COUNT)
 
 
@@ -261,15 +330,20 @@ def _serves_one_client_alone(groups: np.ndarray, weights: csr_array) -> np.ndarr
     return has_one_feeder & has_one_user & feeder_is_user
 
 
+def _is_common(keys: np.ndarray, min_count: int) -> np.ndarray:
+    """Return whether each entry of `keys` occurs at least `min_count` times."""
+    return np.bincount(keys)[keys] >= min_count
+
+
 def _blocks(items: np.ndarray, length: int) -> list[np.ndarray]:
     return [items[start : start + length] for start in range(0, len(items), length)]
 
 
-def _rows_by_model(model_of_example: np.ndarray, models: np.ndarray) -> list[np.ndarray]:
-    """Return the places of the examples of each of `models`, which are in ascending order."""
-    rows = np.flatnonzero(np.isin(model_of_example, models))
-    rows = rows[np.argsort(model_of_example[rows], kind="stable")]
-    ends = np.searchsorted(model_of_example[rows], models, side="right")
+def _rows_by_key(key_of_row: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
+    """Return the rows that have each of `keys`, which are in ascending order."""
+    rows = np.flatnonzero(np.isin(key_of_row, keys))
+    rows = rows[np.argsort(key_of_row[rows], kind="stable")]
+    ends = np.searchsorted(key_of_row[rows], keys, side="right")
     return np.split(rows, ends[:-1])
 
 
