@@ -12,6 +12,7 @@ from aclmpi.tasks.task import Task
 TASK_NAMES = (
     "classification",
     "regression",
+    "count",
     "survival",
 )
 
