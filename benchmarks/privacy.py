@@ -114,7 +114,7 @@ def vehicle_rows(folder: Path, count: int, seed: int) -> tuple[pd.DataFrame, dic
     """Return some of the sensors' rows, whose 100 inputs their authors scaled to ±1."""
     rows = pd.read_csv(folder / "vehicle.csv.gz").drop(columns=["run", "sensor"])
     rows = rows.rename(columns={"aav": "y"}).sample(count, random_state=seed, ignore_index=True)
-    return rows, {name: [-1, 1] for name in rows} | {"y": [0, 1]}
+    return rows.copy(), {name: [-1, 1] for name in rows} | {"y": [0, 1]}
 
 
 def trust(folder: Path, runs: int) -> None:
