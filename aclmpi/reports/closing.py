@@ -30,7 +30,8 @@ def _score_cells(scores: Scores, method: str) -> dict[str, str]:
     lead = scores.lead
     cells = {lead.title: lead.text(scores.mean(method, lead))}
     if has_noisy_scores(scores.run):
-        cells["noise"] = lead.amount(scores.noise(method, lead))
+        noise = scores.noise(method, lead)
+        cells["noise"] = "-" if np.isnan(noise) else lead.amount(noise)
     if not scores.run.config.anonymous:
         cells["worst"] = lead.text(scores.worst(method, lead))
     if "local" in scores.run.methods:
@@ -47,7 +48,12 @@ def _clients_beating_local(scores: Scores, method: str) -> str:
         return ""
     together = scores.merits(method, scores.lead)
     alone = scores.merits("local", scores.lead)
-    return f"{(together > alone).sum()}/{np.isfinite(together).sum()}"
+    scored = np.isfinite(together)
+    if scores.run.config.guards_rows:  # then a client may have a score under only one of the two
+        scored &= np.isfinite(alone)
+        if not scored.any():
+            return "-"
+    return f"{(together > alone).sum()}/{scored.sum()}"
 
 
 def _describe_groups(groups: list[int], clients: list[str]) -> str:

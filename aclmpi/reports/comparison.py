@@ -1,5 +1,6 @@
 """Several runs side by side. Runs that differ only in their seed count as one setting."""
 
+import math
 import statistics
 from dataclasses import dataclass
 
@@ -143,7 +144,8 @@ def _setting_row(
     """Return a setting's row, which says how its config differs from the `reference` run's."""
 
     def merit(method: str) -> float:
-        return metric.sign * statistics.mean(_means(setting, method, metric))
+        mean = statistics.mean(_means(setting, method, metric))
+        return -math.inf if math.isnan(mean) else metric.sign * mean
 
     runs = [
         RunRow(

@@ -23,8 +23,7 @@ BAR_REACH = 48
 class MethodGain:
     """What a method gains over training alone."""
 
-    mean: float
-    margin: float  # half the width of the mean's interval
+    text: str  # the mean over the clients, and half the width of its interval
     share_gaining: float  # of the scored clients
     worst: float
 
@@ -45,8 +44,7 @@ def method_row(scores: Scores, method: str, gains: Gains | None) -> MethodRow:
     gain = None
     if gains is not None:
         gain = MethodGain(
-            mean=gains.mean,
-            margin=gains.margin,
+            text=_mean_gain_text(gains, scores.lead),
             share_gaining=(gains.gain > 0).sum() / np.isfinite(gains.gain).sum(),
             worst=np.nanmin(gains.gain),
         )
@@ -57,6 +55,13 @@ def method_row(scores: Scores, method: str, gains: Gains | None) -> MethodRow:
         worst_client=scores.worst(method, scores.lead),
         gain=gain,
     )
+
+
+def _mean_gain_text(gains: Gains, metric: Metric) -> str:
+    if np.isnan(gains.mean):
+        return "not known"
+    mean = metric.amount(gains.mean, sign="+")
+    return mean if np.isnan(gains.margin) else f"{mean} ± {metric.amount(gains.margin)}"
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class ScoreSections:
     diagnostics: list[ReportFigure]
     curves: list[ReportFigure]
     are_noisy: bool
-    are_over_rows: bool  # whether the means are over all test examples, and not over clients
+    over_rows: list[str]  # the methods whose score is of all test examples, not a mean of clients
     left_out: list[str]  # sentences on what the run's guards keep out of its report
 
 
@@ -160,9 +160,14 @@ def _score_sections(scores: Scores, method: str) -> ScoreSections:
         diagnostics=diagnostics,
         curves=_draw_curves(scores),
         are_noisy=has_noisy_scores(run),
-        are_over_rows=scores.summary(method, scores.lead).get("over") == "rows",
+        over_rows=[name for name in run.methods if _is_over_rows(scores, name)],
         left_out=_left_out(scores),
     )
+
+
+def _is_over_rows(scores: Scores, method: str) -> bool:
+    """Return whether noise hid some clients' scores, so that the pooled one stands in."""
+    return scores.summary(method, scores.lead).get("over") == "rows"
 
 
 def _left_out(scores: Scores) -> list[str]:

@@ -45,6 +45,8 @@ def answer_for(run: StoredRun, method: str, sharing: Sharing) -> Answer:
         worth_telling = name == "local" or name in alternatives
         if worth_telling and math.isfinite(gains[name].mean):
             lines.append(_comparison_line(scores, name, gains[name]))
+        elif worth_telling and has_noisy_scores(run):
+            lines.append(f"The scores are too noisy for a comparison with {BASELINES[name]}.")
     if "local" in gains and math.isfinite(gains["local"].mean):
         lines += _client_lines(scores, gains["local"])
     if "local" not in run.methods:
@@ -98,7 +100,7 @@ def _score_lines(scores: Scores, method: str) -> list[str]:
     mean = scores.mean(method, lead)
     if math.isnan(mean):
         if has_noisy_scores(run):
-            return [f"The test examples are too few to give a {lead.title} through the noise."]
+            return [f"The test examples are too few to show the {lead.title} through the noise."]
         return [f"No client has enough test examples to give a {lead.title}."]
 
     others = []
@@ -112,7 +114,7 @@ def _score_lines(scores: Scores, method: str) -> list[str]:
     lines = [f"{sentence}."]
     if has_noisy_scores(run):
         noise = lead.amount(scores.noise(method, lead))
-        lines.append(f"Privacy noise has moved that {lead.title} by about {noise}{lead.unit}.")
+        lines.append(f"Privacy noise typically moves that {lead.title} by {noise}{lead.unit}.")
     return lines + _caveats(scores, method)
 
 

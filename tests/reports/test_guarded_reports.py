@@ -40,8 +40,8 @@ def test_a_private_report_gives_its_noise_and_whom_it_trusts(trust, promise, cap
     assert promise in said and promise in page
     assert re.search(r"2 clients, about [\d,]+ training examples", said)
     accuracy = read_json("r/results.json")["methods"]["centralized"]["metrics"]["accuracy"]
-    noise = f"{100 * accuracy['noise']:.1f}"
-    assert accuracy["noise"] > 0
+    noise = f"{100 * accuracy['noise']['mean']:.1f}"
+    assert accuracy["noise"]["mean"] > 0
     assert re.search(rf"centralized +1 +{accuracy['mean']:.1%} +{noise} ", said)
     assert f"noise {noise} points" in page and "Train (noisy)" in page
     assert "ROC curve" not in page and "are left out" in page

@@ -77,6 +77,8 @@ def _share_beating(row: ResultRow, local: ResultRow) -> str:
     for seed in paired_seeds(row, local):
         together, alone = row.merits(seed), local.merits(seed)
         scored = np.isfinite(together)
+        if row.first_run.config.guards_rows:  # a client may have a score under only one of the two
+            scored &= np.isfinite(alone)
         better += (together[scored] > alone[scored]).tolist()
     return f"{statistics.mean(better):.0%}" if better else ""
 
