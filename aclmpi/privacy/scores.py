@@ -18,7 +18,7 @@ from aclmpi.privacy.accounting import NoisySum, Release
 from aclmpi.privacy.vault import Side, Vault
 from aclmpi.seeding import stream
 from aclmpi.tasks.histograms import FromShares, ScoreHistogram, all_weights, ratio, split_cells
-from aclmpi.tasks.metrics import Z_95, Metric
+from aclmpi.tasks.metrics import SHARE_BOUNDS, Z_95, Metric
 from aclmpi.tasks.task import Task
 
 # From examples' stored inputs and their clients to a method's outputs, with any label prior.
@@ -28,6 +28,8 @@ Outputs = Callable[[Tensor, Tensor], Tensor]
 SIMULATIONS = 200
 # A histogram gives a score only if its total is so many deviations of that total's noise.
 MIN_SIGNAL = 3.0
+# A score from 0 to 1 is withheld if its noise is above this; any other, if above its own size.
+MAX_SHARE_NOISE = 0.25
 # Each client is scored only if there are at most so many.
 MAX_SCORED_CLIENTS = 1000
 # Before the test rows are counted, they are taken to be this share of the training rows.
@@ -190,8 +192,18 @@ def _score(from_shares: FromShares, counts: np.ndarray, noise: float) -> _Score 
     return _Score(value, noise=float(np.nanstd(by_noise)), error=float(np.nanstd(by_both)))
 
 
+def _unless_drowned(metric: Metric, score: _Score | None) -> _Score | None:
+    """Return the score, or None if its noise leaves nearly every value possible."""
+    if score is None:
+        return None
+    limit = MAX_SHARE_NOISE if metric.bounds == SHARE_BOUNDS else abs(score.value)
+    return score if score.noise <= limit else None
+
+
 def _summary(metric: Metric, clients: list[_Score | None], pooled: _Score | None) -> dict[str, Any]:
     """Return a metric's entry in results.json."""
+    clients = [_unless_drowned(metric, score) for score in clients]
+    pooled = _unless_drowned(metric, pooled)
     scored = [score for score in clients if score]
     mean = pooled
     is_over_clients = len(scored) == len(clients)

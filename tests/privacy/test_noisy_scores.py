@@ -110,3 +110,12 @@ def test_a_client_that_the_noise_drowns_has_no_score_and_the_mean_says_so(tmp_pa
     assert accuracy["per_client"][0] == pytest.approx(exact["accuracy"], abs=0.02)
     assert (accuracy["over"] == "rows") == (accuracy["per_client"][1] is None)
     assert summary["auprc"]["mean"] is None
+
+
+def test_a_ranking_is_withheld_where_noise_drowns_one_of_the_classes(tmp_path):
+    task, outputs, y, _ = examples("classification", 400, np.random.default_rng(0))
+    for run in range(10):
+        scores = released(tmp_path / str(run), task, outputs, 0 * y, [400], 1, "ranks")
+        auroc = scores.summaries["m"]["auroc"]
+        assert auroc["mean"] is None or auroc["noise"]["mean"] <= 0.25
+        assert scores.summaries["m"]["accuracy"]["mean"] is not None
