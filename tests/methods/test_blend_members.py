@@ -95,7 +95,8 @@ def test_the_search_reaches_any_best_priors_within_its_steps(client_slopes):
 
 
 def test_plan_counts_the_linear_members_passes(monkeypatch):
-    monkeypatch.setattr("aclmpi.app.estimating.plan.measure", costs_of)  # a second for each row
+    # A pass over the rows then takes a second for each.
+    monkeypatch.setattr("aclmpi.app.estimating.estimate.measure", costs_of)
     config = save_config(config_for(sites("regression", rows=40), "regression", methods="auto"))
     seconds = []
     for passes in (100, 300):
