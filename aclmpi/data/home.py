@@ -1,4 +1,4 @@
-"""The folder in which downloaded data sets and cached features are kept."""
+"""The folder in which a host keeps downloaded data sets, cached features and its secrets."""
 
 import os
 from pathlib import Path

@@ -4,6 +4,7 @@ import numpy as np
 
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
+from aclmpi.errors import InputError
 
 KEY_BITS = 32
 # A rounded value keeps so many significant bits, which are about two digits.
@@ -30,6 +31,11 @@ def quantiles(values: np.ndarray, shares: np.ndarray, world: World) -> np.ndarra
     row_count = world.aggregator.sum(ROW_COUNT, np.array([len(values)]))[0]
     rows_needed = np.ceil(shares * row_count - 1e-9).clip(1)
     if min_count > 1:
+        if row_count < min_count:
+            raise InputError(
+                f"There are fewer than {min_count} training rows, so none can be hidden as "
+                "disclosure.min_count asks. Add rows, or lower it."
+            )
         outermost = min(min_count, (row_count + 1) // 2)
         rows_needed = rows_needed.clip(outermost, row_count + 1 - outermost)
 

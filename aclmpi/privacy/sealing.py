@@ -1,16 +1,19 @@
 """From a source's clients to a federation that has no rows, and a vault that has them all."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from aclmpi.config import Config
+from aclmpi.config.schema import PrivacyConfig
 from aclmpi.data.clients import LoadedClients
 from aclmpi.data.common_format import agree_on_format, check_crop
-from aclmpi.data.examples import Examples
+from aclmpi.data.examples import Examples, digest_client
 from aclmpi.data.features.encoding import Encoding
 from aclmpi.data.federation import Federation
+from aclmpi.data.names import column_key
 from aclmpi.data.partitioning.folds import FOLDS, NEVER_HELD
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.moments import moments_without_sizes
@@ -61,7 +64,7 @@ class Sealing:
             mean=[0.0] * common.shape[-1],
             std=[1.0] * common.shape[-1],
             crop=config.data.crop,
-            reader=loaded.reader,
+            reader=_public_reader(loaded.reader, config.privacy),
         )
         if config.privacy.known == "from-data":
             encoding = self._with_scales_from_data(encoding, loaded, world)
@@ -72,6 +75,18 @@ class Sealing:
         # A protected client's rows all count towards one budget, however they are split.
         self.splits = [] if self._protects_clients else [fingerprints[r] for r in loaded.owners]
         self.federation = self._federation_without_rows(encoding, loaded, world.rank)
+
+    def own_digests(self) -> dict[str, str]:
+        """Return a hash of each of this rank's clients' rows, which must not leave this host."""
+        # A backbone's features are rounded otherwise on another device, so they are left out.
+        encoding = self.federation.encoding
+        exact = encoding.shape[0] - encoding.reader.get("backbone", {}).get("width", 0)
+        return {
+            self._names[client]: digest_client(
+                self._train, self._test, slot, input_count=exact
+            ).hex()
+            for slot, client in enumerate(self._own_clients)
+        }
 
     def into_vault(self, ledger: Ledger, world: World, device: torch.device) -> Vault:
         """Return the vault, which from here on is the only way to the rows."""
@@ -135,7 +150,7 @@ class Sealing:
         measured = Columns.of(input_columns(encoding)).measured
         mean, std = np.array([encoding.mean, encoding.std])
         width = len(measured)
-        if width:
+        if measured.any():
             inputs = [x[..., :width][..., measured].reshape(-1, measured.sum()) for x, _ in clients]
             moments = moments_without_sizes(inputs, measured.sum(), world)
             mean[:width][measured], std[:width][measured] = moments.as_float32()
@@ -205,6 +220,15 @@ class Sealing:
             split_keys=[None] * slots,
             test_split_keys=[None] * slots,
         )
+
+
+def _public_reader(reader: dict[str, Any], privacy: PrivacyConfig) -> dict[str, Any]:
+    """Return the rules for reading, with the schema's spelling of a protected client's columns."""
+    if privacy.unit != "client" or privacy.known == "from-data" or "features" not in reader:
+        return reader
+    declared = {column_key(name): name for name in privacy.known}
+    features = [feature | {"name": declared[feature["key"]]} for feature in reader["features"]]
+    return reader | {"features": features}
 
 
 def _with_declared_scales(encoding: Encoding, loaded: LoadedClients) -> Encoding:

@@ -68,8 +68,9 @@ def _privacy_promise(run: StoredRun, privacy: PrivacyConfig) -> list[str]:
     ]
     if privacy.known == "from-data":
         lines.append(
-            "The schema came from the data: ranges, categories, classes, words and the scaling are "
-            "taken as public, and are not protected."
+            "The schema came from the data, and is not protected: the columns' kinds, scales, "
+            "percent signs and whether they have missing values; the categories, classes and "
+            "words; and the longest time and text."
         )
     return lines
 
@@ -96,18 +97,17 @@ def _untrusted_parties(privacy: PrivacyConfig, data: DataConfig, trust: str | No
 
 def _every_rank_reads_all(data: DataConfig) -> bool:
     """Return whether the clients come from one file, or from one public set."""
-    return data.about_source.dealt or bool(data.client)
+    return not data.about_source.needs_path or bool(data.client)
 
 
 def _privacy_limits(privacy: PrivacyConfig, data: DataConfig) -> list[str]:
     """Return the sentences that say what is taken as public, and what is not covered."""
-    public = (
-        "the names of files and columns, the folders' layout, the schema and an example's shape"
-    )
+    public = "the columns' names, the folders' layout, the schema and an example's shape"
     if privacy.unit == "client":
         lines = [
             f"Public by assumption: the config, {public}.",
-            f"No client's name is stored. Their number and all scores are noisy. {NOISE_MEANING}",
+            f"No client's name is stored. Their number, unless the config has it, and all scores "
+            f"are noisy. {NOISE_MEANING}",
         ]
     else:
         lines = [
@@ -119,7 +119,8 @@ def _privacy_limits(privacy: PrivacyConfig, data: DataConfig) -> list[str]:
     lines.append(
         f"Not covered: {LAUNCHER_CAVEAT}; timings; whether a run fails on bad input; attacks on "
         "floating-point noise; and anyone who can read the network. "
-        "Every other run or plan on this data spends an ε of its own."
+        "Every other run or plan on this data spends an ε of its own, and the files must not "
+        "change before a run is resumed."
     )
     return lines
 

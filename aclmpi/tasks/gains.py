@@ -80,7 +80,7 @@ def _bonett_price(change: np.ndarray) -> tuple[float, float]:
 def unpaired_gains(metric: Metric, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Gains:
     """Return what one method gains over another, from their entries in results.json.
 
-    It is for noisy scores, which have no records to pair. The two methods' errors are taken to be
+    It is for guarded runs, which have no records to pair. The two methods' errors are taken to be
     independent, which errs on the wide side.
     """
 
@@ -103,7 +103,7 @@ def unpaired_gains(metric: Metric, ours: Mapping[str, Any], theirs: Mapping[str,
     ]
     gains, margins = np.array(of_clients).T
     mean, margin = math.nan, math.nan
-    if ours["over"] == theirs["over"]:
+    if ours.get("over", "clients") == theirs.get("over", "clients"):  # only noisy scores have it
         means = [ours["mean"], theirs["mean"]]
         mean, margin = gain_and_margin(means, [ours["interval"], theirs["interval"]])
     return Gains(gains, gains - margins, gains + margins, mean=mean, margin=margin)

@@ -60,6 +60,13 @@ def fit_periods(times: np.ndarray, happened: np.ndarray, world: World) -> Times:
             f"{problem}, so there is nothing to learn. Check the columns of the time and the event."
         )
 
+    min_count = world.aggregator.min_count
+    if event_count < min_count:
+        raise InputError(
+            f"Fewer than {min_count} training rows have an event, so their times cannot be hidden "
+            "as disclosure.min_count asks. Add rows, or lower it."
+        )
+
     period_count = int(np.clip(event_count // EVENTS_A_PERIOD, 1, MAX_PERIODS))
     shares = np.concatenate([np.arange(1, 5) / 4, np.arange(1, period_count) / period_count])
     found = quantiles(event_times[:, None], shares, world)[0].tolist()

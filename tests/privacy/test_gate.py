@@ -135,3 +135,14 @@ def test_scores_that_were_released_before_a_crash_are_used_again(arrays, monkeyp
             aclmpi.run(arrays, "r")
     monkeypatch.setattr(vault, "noised", lambda *_: pytest.fail("a release was made"))
     assert aclmpi.run(arrays, "r", resume=True)["methods"]["centralized"]["accuracy"] is not None
+
+
+def test_a_resume_is_refused_if_rows_have_changed_sides(monkeypatch):
+    frame, schema = sites("regression"), dict.fromkeys(FEATURES, (-4, 4)) | {"y": (0, 200)}
+    config = config_for(frame, "regression", privacy={"epsilon": 3, "schema": schema})
+    cut_short_in_training(config, monkeypatch)
+    frame.to_csv("t.csv", index=False, float_format="%.6f")  # the same values, with other coins
+    with pytest.raises(aclmpi.InputError, match="changed, or its split did"):
+        aclmpi.run(config, "r", resume=True)
+    frame.to_csv("t.csv", index=False)
+    assert aclmpi.run(config, "r", resume=True)["privacy"]["epsilon"][0] <= 3

@@ -23,6 +23,7 @@ from aclmpi.distributed.world import World
 from aclmpi.methods.privacy import budget_uses
 from aclmpi.privacy import budget, scaling
 from aclmpi.privacy.ledger import Ledger
+from aclmpi.privacy.local_digests import check_digests, keep_digests
 from aclmpi.privacy.sealing import Sealing
 from aclmpi.privacy.sizes import noisy_label_counts, noisy_sizes
 from aclmpi.privacy.vault import Vault
@@ -78,6 +79,11 @@ def open_vault(
         world.on_root(lambda: check_same_run(folder, command, config, record))
 
     ledger = Ledger(privacy, folder, world, sealing.splits)
+    with SealedWorld(world).agreement():
+        if ledger.is_resumed:
+            check_digests(folder.path, sealing.own_digests())
+        else:
+            keep_digests(folder.path, sealing.own_digests(), rank=world.rank)
     vault = sealing.into_vault(ledger, world, device)
     if ledger.is_resumed:
         assert earlier

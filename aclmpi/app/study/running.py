@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from aclmpi.app.console import Console
+from aclmpi.app.console import Console, print_aside
 from aclmpi.app.running.run import run
 from aclmpi.app.running.summary import ensure_report
 from aclmpi.app.study.definition import Experiment, Study
@@ -14,7 +14,7 @@ from aclmpi.config import Config
 from aclmpi.distributed.guard import guard
 from aclmpi.distributed.signals import StopRequests
 from aclmpi.distributed.world import World
-from aclmpi.errors import InputError, listing, suggest
+from aclmpi.errors import InputError, LocalError, listing, suggest
 from aclmpi.storage import layout
 from aclmpi.storage.folder import RunFolder
 
@@ -71,6 +71,9 @@ def run_experiments(
             with guard(world):
                 run(trial.config, folder, resume=True, world=world, console=run_console, stop=stop)
                 world.on_root(partial(ensure_report, folder))
+        except LocalError as error:  # whose text may be printed here, but not stored
+            print_aside(f"{trial.experiment}: {error}")
+            failures[trial.experiment] = str(error.withheld())
         except InputError as error:
             failures[trial.experiment] = str(error)
             console.say(f"{trial.experiment} stops here; the reason is at the end.")

@@ -3,8 +3,8 @@
 import itertools
 import re
 import zlib
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -76,25 +76,31 @@ class Vocabulary:
 
 
 def learn_client_vocabulary(
-    texts_by_client: Iterable[Iterable[str]], length: int | None, world: World
+    texts_by_client: Iterable[Iterable[str]],
+    length: int | None,
+    world: World,
+    *,
+    authors_by_client: Sequence[Iterable[int]] | None = None,
 ) -> Vocabulary:
     """Return a vocabulary for all ranks' training texts. Every rank must call it.
 
     Without a `length`, that of the longest text is taken. Where the rows are guarded, no word is
-    counted across clients: each client names the words that are common in its own texts.
+    counted across clients: each client names the words that are common in its own texts. All
+    texts with the same number in `authors_by_client` then count as one.
     """
     if world.aggregator.permits(FREQUENT_COUNTS) and world.aggregator.min_count == 1:
         return learn_vocabulary(itertools.chain.from_iterable(texts_by_client), length, world)
 
     counts_by_client = []
     longest = 1
-    for texts in texts_by_client:
-        texts_with_word: Counter[str] = Counter()
-        for text in texts:
+    for place, texts in enumerate(texts_by_client):
+        authors = authors_by_client[place] if authors_by_client else itertools.count()
+        words_by_author: defaultdict[int, set[str]] = defaultdict(set)
+        for author, text in zip(authors, texts, strict=False):
             tokens = tokenize(text)[: length or MAX_LENGTH]
-            texts_with_word.update(set(tokens))  # one text cannot make a word common
+            words_by_author[author].update(tokens)  # one author cannot make a word common
             longest = max(longest, len(tokens))
-        counts_by_client.append(texts_with_word)
+        counts_by_client.append(Counter(itertools.chain.from_iterable(words_by_author.values())))
 
     namers = name_frequent(counts_by_client, world, min_uses=MIN_USES)
     commonest_first = sorted(namers, key=lambda word: (-namers[word], word))

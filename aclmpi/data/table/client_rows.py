@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from aclmpi.data.names import column_key
 from aclmpi.data.table.columns import ParsedTable
 from aclmpi.data.table.sheets import Sheet
 
@@ -51,6 +53,16 @@ class ClientRows:
     def rows_by_client(self) -> list[np.ndarray]:
         """Return the places in the table of each client's rows."""
         return [self.rows[places] for _, places in self.places_by_client()]
+
+    def subjects_of(self, rows: np.ndarray) -> np.ndarray:
+        """Return a number for each row's subject. Without `data.subject`, each row is its own."""
+        subject = self.table.config.subject
+        return self._subject_numbers[rows] if subject else rows
+
+    @cached_property
+    def _subject_numbers(self) -> np.ndarray:
+        column = self.table.categories(column_key(self.table.config.subject or ""))
+        return column.places_among(sorted(set(column.keys)))
 
 
 @dataclass(frozen=True, kw_only=True)

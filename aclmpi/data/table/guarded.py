@@ -6,7 +6,7 @@ classes and categories that are common in its own rows. Neither depends on the r
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -101,10 +101,22 @@ class GuardedProfiler:
         counts_by_client = []
         for held in self.own_rows:
             column = held.table.categories(key)
-            for rows in held.training_only().rows_by_client():
+            for rows in _once_for_each_subject(held.training_only(), column):
                 counts_by_client.append(count_by_key(column.count_spellings(rows)))
         namers = name_frequent(counts_by_client, self.world, min_uses=min_count)
         return Counter({Spelling(word, word): count for word, count in namers.items()})
+
+
+def _once_for_each_subject(held: ClientRows, column: CategoryColumn) -> Iterator[np.ndarray]:
+    """Yield each client's rows, less those in which a subject repeats a value of the column.
+
+    One patient's many visits must not make a name or a diagnosis common.
+    """
+    values = column.places_among(sorted(set(column.keys)))
+    for rows in held.rows_by_client():
+        pairs = np.column_stack([held.subjects_of(rows), values[rows]])
+        _, firsts = np.unique(pairs, axis=0, return_index=True)
+        yield rows[np.sort(firsts)]
 
 
 def _judge_file(rows: ClientRows, *, key: str, name: str) -> FileVerdict:
@@ -160,7 +172,7 @@ def infer_guarded_outcome(
     counts_by_client = [
         _count_classes(column, rows)
         for held, column in zip(own_rows, columns, strict=True)
-        for rows in held.rows_by_client()
+        for rows in _once_for_each_subject(held, column)
     ]
     namers = name_frequent(
         counts_by_client, world, min_uses=config.min_count, word_of=lambda spelling: spelling.key
@@ -170,9 +182,11 @@ def infer_guarded_outcome(
     spellings = {key: [min(texts)] for key, texts in rank_spellings(namers).items()}
     outcome, class_notes = class_outcome(spellings, config)
     threshold = max(config.min_count, world.aggregator.min_count)
+    by_subjects = " (a subject counts once)" if config.subject else ""
     advice = (
-        f", a class that no client has {threshold} times, so that none may name it. Merge it with "
-        "another or remove its rows; or to predict a number, set data.task to regression."
+        f", a class that no client has {threshold} times{by_subjects}, so that none may name it. "
+        "Merge it with another or remove its rows; or to predict a number, set data.task to "
+        "regression."
     )
     return replace(outcome, unknown_class_advice=advice), notes + class_notes
 

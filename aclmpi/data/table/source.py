@@ -162,12 +162,13 @@ def _choose_text_encoder(
         words = given.schema.values(config.text)
         return Vocabulary.from_words(words, config.tokens or DECLARED_TOKENS), []
 
-    texts_by_client = (
-        held.table.texts(rows)
-        for held in own_rows
-        for rows in held.training_only().rows_by_client()
+    clients = [(held, rows) for held in own_rows for rows in held.training_only().rows_by_client()]
+    vocabulary = learn_client_vocabulary(
+        (held.table.texts(rows) for held, rows in clients),
+        config.tokens,
+        world,
+        authors_by_client=[held.subjects_of(rows) for held, rows in clients],
     )
-    vocabulary = learn_client_vocabulary(texts_by_client, config.tokens, world)
     if not vocabulary.words:
         raise InputError(
             f"No word occurs twice in the training rows of column '{config.text}', so nothing "

@@ -16,7 +16,7 @@ from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
 from aclmpi.engine.architectures import Architectures
 from aclmpi.engine.data import ClientData
-from aclmpi.engine.evaluation import score
+from aclmpi.engine.evaluation import find_scored_clients, score
 from aclmpi.engine.jobs import Job, Output
 from aclmpi.engine.recording.progress import PHASES, Outcome
 from aclmpi.methods.partial.blend import Blend, BlendShape
@@ -178,9 +178,7 @@ def _score_clients(fitted: FittedBlend, data: ClientData, world: World) -> Outco
     one_model_for_all = Output(
         groups=np.zeros_like(federation.owners), model_of=lambda client: fitted.model
     )
-    is_scored_here = (federation.owners == world.rank) & (
-        federation.test_sizes >= federation.min_count
-    )
+    is_scored_here = (federation.owners == world.rank) & find_scored_clients(federation, world)
     own_records = dict(
         score(one_model_for_all, np.flatnonzero(is_scored_here), data, label_prior=False)
     )
