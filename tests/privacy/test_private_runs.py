@@ -106,7 +106,7 @@ def test_without_a_schema_the_template_can_be_filled_in_and_plan_states_the_prom
     }
     assert main(["plan", config, f"privacy.schema={json.dumps(template)}"]) == 0
     said = capsys.readouterr().out
-    for words in ("at least 1/n", "private at ε = 2", "whoever gets the run", "would go to: means"):
+    for words in ("at least 1/n", "private at ε = 2", "whoever gets the run", "would go to: sizes"):
         assert words in said
     assert main(["run", config, "privacy.schema=from-data", "--out=r"]) == 0
     assert "The schema came from the data" in Path("r/report.html").read_text()

@@ -22,7 +22,8 @@ from aclmpi.storage.stored import StoredRun
 from aclmpi.tasks.scores import Scores
 
 TABLE_SAMPLES = ["format-3-classes", "format-3-numbers", "format-3-times"]
-FROZEN_SAMPLES = ["format-3-frozen"]
+TABLE_SAMPLES += ["format-4-classes", "format-4-partial", "format-4-disclosure"]
+FROZEN_SAMPLES = ["format-3-frozen", "format-4-frozen"]
 
 
 @pytest.fixture(params=["format-1", "format-2"])
@@ -208,3 +209,20 @@ def test_a_run_that_named_its_protected_clients_opens_and_resumes_as_one_client(
     assert resumed["clients"] == ["all clients"]
     assert 7.9 < resumed["privacy"]["epsilon"][0] <= 8
     assert aclmpi.predict("interrupted", "t.csv").to_frame().prediction.notna().all()
+
+
+def test_rounds_of_format_4_go_on_to_the_stored_models():
+    unpack("format-4-rounds")
+    predicts("finished", "t.csv", "expected.csv")
+    aclmpi.run("config.yaml", "interrupted", resume=True)
+    assert largest_difference("interrupted", "finished") < 1e-5
+
+
+def test_a_private_run_of_format_4_predicts_and_resumes_within_its_budget():
+    unpack("format-4-private")
+    predicts("finished", "t.csv", "expected.csv")
+    assert not StoredRun("finished").record["warnings"]
+    before = read_json("interrupted/ledger.json")["ledger"]
+    after = aclmpi.run("config.yaml", "interrupted", resume=True)["privacy"]
+    assert [entry["noise"] for entry in before] == [entry["noise"] for entry in after["ledger"]]
+    assert 7.9 < after["epsilon"][0] <= 8

@@ -1,0 +1,7 @@
+model:
+  name: mlp
+  hidden: [4]
+methods: [centralized, auto]
+plan: {pooling: groups}
+train: {steps: 12, checkpoint_seconds: 0}
+data: {path: t.csv, client: site, label: y}
