@@ -52,7 +52,7 @@ def test_a_step_from_an_interactive_shell_is_still_a_launch():
         subprocess.check_output(each, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
         for each in (show, in_terminal)
     )
-    assert (step.strip(), shell.strip()) == (b"('srun', 4, 2)", b"None")
+    assert (step.strip(), shell.strip()) == (b"Launch(name='srun', processes=4, rank=2)", b"None")
 
 
 @pytest.mark.parametrize(
