@@ -133,17 +133,22 @@ def _summarise(
             for name, from_shares in histogram.metrics.items():
                 scores[method, name] = [_score(from_shares, row, released.noise) for row in counts]
 
-    summaries = {
-        method: {
-            metric.name: _summary(
+    summaries: dict[str, dict[str, dict[str, Any]]] = {method: {} for method in methods}
+    for metric in task.metrics:
+        of_clients = {}
+        for method in methods:
+            own = client_scores.get((method, metric.name), [None] * len(units))
+            of_clients[method] = [_unless_drowned(metric, score) for score in own]
+        # All methods' means are of one kind, so that they can be compared.
+        is_over_clients = all(None not in own for own in of_clients.values())
+        for method in methods:
+            (of_all,) = pooled_scores.get((method, metric.name), [None])
+            summaries[method][metric.name] = _summary(
                 metric,
-                client_scores.get((method, metric.name), [None] * len(units)),
-                pooled_scores.get((method, metric.name), [None])[0],
+                of_clients[method],
+                _unless_drowned(metric, of_all),
+                is_over_clients=is_over_clients,
             )
-            for metric in task.metrics
-        }
-        for method in methods
-    }
     return NoisyScores(_test_sizes(layout, by_client, pooled, units), summaries)
 
 
@@ -200,13 +205,12 @@ def _unless_drowned(metric: Metric, score: _Score | None) -> _Score | None:
     return score if score.noise <= limit else None
 
 
-def _summary(metric: Metric, clients: list[_Score | None], pooled: _Score | None) -> dict[str, Any]:
+def _summary(
+    metric: Metric, clients: list[_Score | None], pooled: _Score | None, *, is_over_clients: bool
+) -> dict[str, Any]:
     """Return a metric's entry in results.json."""
-    clients = [_unless_drowned(metric, score) for score in clients]
-    pooled = _unless_drowned(metric, pooled)
     scored = [score for score in clients if score]
     mean = pooled
-    is_over_clients = len(scored) == len(clients)
     if is_over_clients:
         mean = _Score(
             value=float(np.mean([score.value for score in scored])),

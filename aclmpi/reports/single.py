@@ -56,7 +56,7 @@ class ScoreSections:
     diagnostics: list[ReportFigure]
     curves: list[ReportFigure]
     are_noisy: bool
-    over_rows: list[str]  # the methods whose score is of all test examples, not a mean of clients
+    is_over_rows: bool  # whether a score is of all test examples, and not a mean of clients
     left_out: list[str]  # sentences on what the run's guards keep out of its report
 
 
@@ -160,7 +160,7 @@ def _score_sections(scores: Scores, method: str) -> ScoreSections:
         diagnostics=diagnostics,
         curves=_draw_curves(scores),
         are_noisy=has_noisy_scores(run),
-        over_rows=[name for name in run.methods if _is_over_rows(scores, name)],
+        is_over_rows=any(_is_over_rows(scores, name) for name in run.methods),
         left_out=_left_out(scores),
     )
 

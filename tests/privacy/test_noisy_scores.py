@@ -64,7 +64,7 @@ def test_exact_histograms_give_a_librarys_scores(name):
         assert found[metric] == pytest.approx(value, rel=0.01 if is_binned else 1e-5)
 
 
-def released(folder, task, outputs, y, sizes, epsilon, trust):
+def released(folder, task, outputs, y, sizes, epsilon, trust, methods="m"):
     folder.mkdir()
     rows = GuardedRows(
         x=outputs,
@@ -77,7 +77,8 @@ def released(folder, task, outputs, y, sizes, epsilon, trust):
     owners = np.zeros(len(sizes), int)
     vault = gate.Vault(training=rows, test=rows, owners=owners, ledger=ledger, world=World())
     vault.units = 3.0 * np.array(sizes)
-    return noisy_scores(vault, task, {"m": lambda x, _: x}, {"m": np.full(len(sizes), MARGIN)})
+    margins = dict.fromkeys(methods, np.full(len(sizes), MARGIN))
+    return noisy_scores(vault, task, dict.fromkeys(methods, lambda x, _: x), margins)
 
 
 @pytest.mark.parametrize("name", TASKS)
@@ -119,3 +120,15 @@ def test_a_ranking_is_withheld_where_noise_drowns_one_of_the_classes(tmp_path):
         auroc = scores.summaries["m"]["auroc"]
         assert auroc["mean"] is None or auroc["noise"]["mean"] <= 0.25
         assert scores.summaries["m"]["accuracy"]["mean"] is not None
+
+
+def test_all_methods_means_are_of_one_kind_where_a_client_is_barely_scored(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    monkeypatch.setattr(
+        gate, "noised", lambda sums, noise: sums + noise * torch.tensor(rng.normal(size=sums.shape))
+    )
+    task, outputs, y, _ = examples("classification", 555, rng)
+    scores = released(tmp_path / "r", task, outputs, y, [500, 55], 1, "host", methods="abcd")
+    accuracies = [summary["accuracy"] for summary in scores.summaries.values()]
+    assert {each["per_client"][1] is None for each in accuracies} == {True, False}
+    assert all(each["over"] == "rows" and each["mean"] == each["pooled"] for each in accuracies)
