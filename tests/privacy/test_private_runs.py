@@ -25,6 +25,7 @@ def seeded_noise(monkeypatch):
         return sums + torch.from_numpy(rng.standard_normal(sums.shape) * deviations).to(sums)
 
     monkeypatch.setattr("aclmpi.privacy.vault.noised", noised)
+    monkeypatch.setattr("aclmpi.data.partitioning.secret_split.read_secret", lambda: bytes(32))
 
 
 def test_two_runs_with_one_seed_differ(arrays):
