@@ -32,7 +32,7 @@ from aclmpi.app.serving.predict import predict
 from aclmpi.app.serving.served_run import ServedRun
 from aclmpi.config.loading import normalise_keys
 from aclmpi.data.names import column_key, unify_yes_and_no, value_key
-from aclmpi.data.table.cells import MISSING
+from aclmpi.data.table.cells import MISSING, value_as_text
 from aclmpi.distributed.world import World, load_mpi
 from aclmpi.errors import InputError, listing
 from aclmpi.methods.registry import answering
@@ -157,7 +157,7 @@ class _Estimator(BaseEstimator):
         groups = run.groups(method).tolist()
 
         value_by_name = {
-            served.find_client(_as_text(value)): value for value in clients.unique().tolist()
+            served.find_client(value_as_text(value)): value for value in clients.unique().tolist()
         }
         index = pd.Index([value_by_name.get(name, name) for name in run.clients], name=self._client)
         columns = {"group": groups, "training examples": run.label_counts.sum(axis=1)}
@@ -268,7 +268,7 @@ class Classifier(ClassifierMixin, _Estimator):
         if len(self.classes_) < 2:
             raise InvalidInput("y has only one class. Give examples of two classes or more.")
 
-        labels = [_as_text(label) for label in self.classes_.tolist()]
+        labels = [value_as_text(label) for label in self.classes_.tolist()]
         if not _table_keeps_apart(labels):
             labels = [str(number) for number in range(len(labels))]
         self._keys = [value_key(label) for label in labels]
@@ -338,13 +338,6 @@ def _table_keeps_apart(labels: list[str]) -> bool:
     if len(distinct_keys) < len(keys):
         return False
     return not unify_yes_and_no(dict.fromkeys(keys, 1))
-
-
-def _as_text(value: Any) -> str:
-    """Return a value as a table's cell would spell it, in which 3.0 is "3"."""
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    return str(value)
 
 
 def _unused_column_name(frame: pd.DataFrame, wanted: object) -> str:

@@ -148,15 +148,11 @@ def _collect_digests(
     train: Examples, test: Examples, encoding: Encoding, owners: np.ndarray, world: World
 ) -> list[str]:
     """Return every client's digest, in hexadecimal."""
-    # A backbone's features come last. They are rounded otherwise on another machine, so they
-    # are left out here, and a resumed run compares their means.
-    feature_count = encoding.reader.get("backbone", {}).get("width", 0)
-    input_count = encoding.shape[0] - feature_count
-
+    # A backbone's features are left out here, and a resumed run compares their means.
     own = np.zeros((len(train.sizes), DIGEST_BYTES), np.uint8)
     # The digest of very few rows would be a hash of a row, so it stays zero.
     for slot in np.flatnonzero(train.sizes + test.sizes >= world.aggregator.min_count).tolist():
-        digest = digest_client(train, test, slot, input_count=input_count)
+        digest = digest_client(train, test, slot, input_count=encoding.exact_input_count)
         own[slot] = np.frombuffer(digest, np.uint8)
     return [row.tobytes().hex() for row in world.aggregator.by_client(DIGESTS, own, owners)]
 

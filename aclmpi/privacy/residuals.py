@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aclmpi.privacy.vault import Vault
+from aclmpi.privacy.vault import Side, Vault
 from aclmpi.tasks.task import Task
 
 # From examples' inputs, targets and clients to the model's outputs, and the coded targets.
@@ -33,12 +33,12 @@ def intercepts(vault: Vault, name: str, outputs: Outputs, task: Task) -> Tensor:
         gradient = torch.func.grad(lambda each: task.losses(each, targets).sum())(predicted)
         return gradient[:, :1]
 
-    sums = vault.noisy_sum_by_client(name, slopes, 1, tuning.largest_slope)
+    sums = vault.noisy_sums_of_clients(name, slopes, 1, tuning.largest_slope, side=Side.TRAINING)
     if sums is None:
         return torch.zeros(len(vault.units))
     curvatures = tuning.clipped_curvature * vault.units
-    steps = -sums[:, 0] / curvatures
-    noise = tuning.largest_slope * vault.ledger[name].noise / curvatures
+    steps = -sums.values[:, 0] / curvatures
+    noise = sums.noise / curvatures
     errors = noise**2 + 1 / curvatures
     variety = max(np.average(steps**2 - errors, weights=(errors + GUESSED_VARIETY) ** -2), 1e-4)
     return torch.from_numpy(steps * variety / (variety + errors))

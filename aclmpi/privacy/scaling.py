@@ -73,7 +73,7 @@ def input_columns(encoding: Encoding) -> list[Column]:
         if feature["flagged"]:
             columns.append(Column(measured=False, reach=0))
 
-    backbone_width = encoding.reader.get("backbone", {}).get("width")
+    backbone_width = encoding.backbone_width
     if backbone_width:
         # Its features have length 1, so three deviations of one are about 3 / √width.
         columns += [Column(half=3 / math.sqrt(backbone_width), reach=1 / 9)] * backbone_width

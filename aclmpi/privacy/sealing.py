@@ -78,9 +78,7 @@ class Sealing:
 
     def own_digests(self) -> dict[str, str]:
         """Return a hash of each of this rank's clients' rows, which must not leave this host."""
-        # A backbone's features are rounded otherwise on another device, so they are left out.
-        encoding = self.federation.encoding
-        exact = encoding.shape[0] - encoding.reader.get("backbone", {}).get("width", 0)
+        exact = self.federation.encoding.exact_input_count
         return {
             self._names[client]: digest_client(
                 self._train, self._test, slot, input_count=exact

@@ -99,13 +99,6 @@ class Vault:
         sums = self.world.aggregator.by_client(label, own.cpu().numpy(), self.__owners)
         return NoisySum(bound * sums, bound * noise)
 
-    def noisy_sum_by_client(
-        self, name: str, statistic: Statistic, width: int, bound: float
-    ) -> np.ndarray | None:
-        """Return the values of `noisy_sums_of_clients`, for the training rows."""
-        released = self.noisy_sums_of_clients(name, statistic, width, bound, side=Side.TRAINING)
-        return released.values if released else None
-
     def noisy_total(
         self, name: str, statistic: Statistic, width: int, bound: float, *, side: Side
     ) -> NoisySum | None:

@@ -15,12 +15,10 @@ from aclmpi.methods.privacy import check_private
 from aclmpi.models.assignment import architectures
 from aclmpi.planning.grouping.solvers import choose_solver
 from aclmpi.plugins import Code, main_script
-from aclmpi.tasks.registry import check_task
 
 
 def check_before_loading(config: Config, *, world: World, code: Code, has_folder: bool) -> None:
     """Refuse all that can be refused without the data. Every rank must call it."""
-    check_task(config.data)
     check_methods(config)
     check_private(config)
     if config.privacy and not has_folder:  # there would be no place for the ledger

@@ -14,7 +14,6 @@ from aclmpi.config.yaml_text import read_yaml
 from aclmpi.errors import InputError, suggest
 from aclmpi.methods.checks import check_methods
 from aclmpi.methods.registry import method_of
-from aclmpi.tasks.registry import check_task
 
 # The name of an experiment or an arm, which is also that of its folder.
 Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,79}$")]
@@ -175,7 +174,6 @@ def _load_experiment(
     for arm_name, arm in entry.arms.items():
         cuts = [*entry.short, *arm.short] if short else []
         config = load_config(base / entry.config, [*arm.set, *cuts, *overrides])
-        check_task(config.data)
         check_methods(config)
         rows = _row_names(config.methods, arm.label)
         for row in rows.values():

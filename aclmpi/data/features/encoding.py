@@ -51,6 +51,16 @@ class Encoding:
         return self.reader.get("backbone", {}).get("shape", self.shape)
 
     @property
+    def backbone_width(self) -> int:
+        """How many of the inputs are a backbone's features. They come last."""
+        return self.reader.get("backbone", {}).get("width", 0)
+
+    @property
+    def exact_input_count(self) -> int:
+        """How many inputs are the same on every machine, unlike a backbone's rounded features."""
+        return self.shape[0] - self.backbone_width
+
+    @property
     def input_shape(self) -> tuple[int, ...]:
         """The shape that a model takes: (features,) or (channels, height, width)."""
         if len(self.shape) == 1:

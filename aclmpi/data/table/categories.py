@@ -42,6 +42,10 @@ class CategoryColumn:
         place_of_code = np.array([places.get(key, UNLISTED) for key in self.keys], np.int64)
         return place_of_code[self.codes]
 
+    def number_categories(self) -> np.ndarray:
+        """Return a number for each row's category, which all its spellings share."""
+        return self.places_among(sorted(set(self.keys)))
+
     def is_missing(self) -> np.ndarray:
         """Return whether each row's value is missing."""
         code_is_missing = np.array([key == MISSING_KEY for key in self.keys], bool)

@@ -16,3 +16,10 @@ def matches(cells: pa.Array, pattern: str) -> np.ndarray:
 def is_among(cells: pa.Array, texts: list[str]) -> np.ndarray:
     """Return whether each cell is one of the `texts`."""
     return pc.is_in(cells, pa.array(texts, pa.large_string())).to_numpy(zero_copy_only=False)
+
+
+def value_as_text(value: object) -> str:
+    """Return a value as a table's cell would spell it, in which 3.0 is "3"."""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)

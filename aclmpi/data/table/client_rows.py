@@ -62,7 +62,7 @@ class ClientRows:
     @cached_property
     def _subject_numbers(self) -> np.ndarray:
         column = self.table.categories(column_key(self.table.config.subject or ""))
-        return column.places_among(sorted(set(column.keys)))
+        return column.number_categories()
 
 
 @dataclass(frozen=True, kw_only=True)

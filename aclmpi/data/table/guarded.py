@@ -112,7 +112,7 @@ def _once_for_each_subject(held: ClientRows, column: CategoryColumn) -> Iterator
 
     One patient's many visits must not make a name or a diagnosis common.
     """
-    values = column.places_among(sorted(set(column.keys)))
+    values = column.number_categories()
     for rows in held.rows_by_client():
         pairs = np.column_stack([held.subjects_of(rows), values[rows]])
         _, firsts = np.unique(pairs, axis=0, return_index=True)

@@ -53,7 +53,7 @@ def _split_key(subject: str, seed: int) -> float:
 def row_shares(held: ClientRows) -> np.ndarray:
     """Return 1 / n for each row, where n counts its subject's rows in the whole file."""
     column = held.table.categories(column_key(held.table.config.subject or ""))
-    subjects = column.places_among(sorted(set(column.keys)))
+    subjects = column.number_categories()
     rows_per_subject = np.bincount(subjects)
     return 1 / rows_per_subject[subjects[held.rows]]
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 
 from aclmpi.data.sources.reading import damaged_file_error
+from aclmpi.data.table.cells import value_as_text
 from aclmpi.data.table.outlines import MergedRange, read_outlines
 from aclmpi.data.table.rows import HEADER_WITHIN, count_filled, find_header, sheet_from_rows
 from aclmpi.data.table.sheets import Sheet, SheetRequest
@@ -94,14 +95,8 @@ def _choose_worksheet(path: Path, workbook: "CalamineWorkbook", request: SheetRe
 
 
 def _row_as_text(row: list[Any]) -> list[str]:
-    return [_value_as_text(value) for value in row]
-
-
-def _value_as_text(value: Any) -> str:
-    """Return a cell as text. A workbook stores 3 as the float 3.0, which becomes "3" again."""
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    return str(value)
+    # A workbook stores 3 as the float 3.0.
+    return [value_as_text(value) for value in row]
 
 
 def _fill_merged_cells(grid: Grid, merged: list[MergedRange], request: SheetRequest) -> None:

@@ -14,7 +14,7 @@ from aclmpi.planning.statistics import divergences
 from aclmpi.planning.statistics.clients import ClientStatistics
 from aclmpi.planning.statistics.noisy import NoisySums, noisy_divergence
 from aclmpi.privacy.budget import SUMMARIES, SUMMARY_WIDTH
-from aclmpi.privacy.vault import Vault
+from aclmpi.privacy.vault import Side, Vault
 from aclmpi.seeding import stream
 
 # Vectors that are at most this much wider than a summary are summed without being projected.
@@ -61,14 +61,16 @@ class PrivateStatistics(ClientStatistics):
         axes = _projection(encoding, self.config.seed)
         statistic = partial(_features_by_stratum, encoding, axes)
         width = encoding.task.stratum_count * axes.shape[1]
-        sums = self._vault.noisy_sum_by_client(SUMMARIES, statistic, width, 1.0)
+        sums = self._vault.noisy_sums_of_clients(
+            SUMMARIES, statistic, width, 1.0, side=Side.TRAINING
+        )
         assert sums is not None
 
         # The vault sums over units, and a subject's examples are one unit.
         units_per_example = self._vault.units / self.sizes
         counts = self.federation.label_counts * units_per_example[:, None]
         return NoisySums(
-            sums=sums.reshape(*counts.shape, -1),
+            sums=sums.values.reshape(*counts.shape, -1),
             counts=counts,
             clients=np.ones(len(counts)),
             noise=self._vault.ledger[SUMMARIES].noise,
