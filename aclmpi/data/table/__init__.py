@@ -3,8 +3,8 @@
 `source.load` is the place to start reading. A table goes through these stages:
 
     a file as text       files, which picks delimited, workbooks or parquet; encodings, rows,
-                         sheets, limits
-    cells as values      columns, which uses numbers, dates, categories and cells
+                         regular_lines, sheets, limits
+    cells as values      columns, which uses numbers, dates, categories and cells; shares
     rows as clients      layouts, client_rows; examples and descriptions, for which rows count;
                          headers
     what is predicted    outcomes, events; found by inference, or in a private run by declared

@@ -6,11 +6,21 @@ import pyarrow.compute as pc
 
 # How people and their programs write that a value is missing, in lower case.
 MISSING = ("", "?", "na", "n/a", "nan", "null", "#n/a", "<na>")
+# A column repeats its values if so many first cells have no more than half as many distinct ones.
+JUDGED_CELLS = 512
 
 
 def matches(cells: pa.Array, pattern: str) -> np.ndarray:
     """Return whether each cell has a match for a regular expression, in RE2's syntax."""
+    if len(cells) > JUDGED_CELLS and 2 * len(cells[:JUDGED_CELLS].unique()) <= JUDGED_CELLS:
+        encoded = cells.dictionary_encode()  # looking a cell up is far quicker than matching it
+        return matches(encoded.dictionary, pattern)[encoded.indices.to_numpy()]
     return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
+
+
+def any_contains(cells: pa.Array, text: str) -> bool:
+    """Return whether some cell has this text in it."""
+    return bool(pc.match_substring(cells, text).true_count)
 
 
 def is_among(cells: pa.Array, texts: list[str]) -> np.ndarray:

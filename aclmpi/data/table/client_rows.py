@@ -16,9 +16,11 @@ class ClientRows:
     """All the rows that some clients have in one table. A rank has one of these for each file."""
 
     table: ParsedTable
-    client_of_row: np.ndarray  # the client's number, for every row of the table
+    client_of_row: np.ndarray  # the client's number, for every row of the file
     client_numbers: np.ndarray  # ascending. Under privacy, a client may have no row
     rows: np.ndarray  # the places in the table of these clients' rows
+    # If the table is a share of its file: for each row of the share, its place in the file.
+    share: np.ndarray | None = None
 
     @property
     def sheet(self) -> Sheet:
@@ -27,7 +29,12 @@ class ClientRows:
     @property
     def clients(self) -> np.ndarray:
         """The number of the client of each of `rows`."""
-        return self.client_of_row[self.rows]
+        return self.client_of_row[self.rows_in_file]
+
+    @property
+    def rows_in_file(self) -> np.ndarray:
+        """The place of each of `rows` in `whole_file`."""
+        return self.rows if self.share is None else self.share[self.rows]
 
     def whole_file(self) -> "ClientRows":
         """Return all rows of the file, also those of the clients that other ranks load.
@@ -35,10 +42,10 @@ class ClientRows:
         What is judged from these needs no message, and comes out the same on any rank count.
         """
         return ClientRows(
-            table=self.table,
+            table=self.table.whole,
             client_of_row=self.client_of_row,
             client_numbers=np.unique(self.client_of_row),
-            rows=np.arange(self.sheet.row_count),
+            rows=np.arange(len(self.client_of_row)),
         )
 
     def places_by_client(self) -> Iterator[tuple[int, np.ndarray]]:
@@ -84,4 +91,5 @@ class SplitRows(ClientRows):
             client_of_row=self.client_of_row,
             client_numbers=self.client_numbers,
             rows=self.training_rows,
+            share=self.share,
         )

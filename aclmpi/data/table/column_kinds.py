@@ -121,7 +121,7 @@ def infer_kind(
     if counts.words == 0 and counts.fractions > 0:
         return ColumnKind.NUMBERS
 
-    distinct = estimate_distinct_values(own_rows, key, pooling)
+    distinct = estimate_distinct_values(own_rows, key, pooling, has_words=counts.words > 0)
     if counts.filled >= MIN_ROWS_TO_JUDGE:
         left_out = _kind_of_mostly_distinct(name, counts, distinct)
         if left_out:
@@ -171,11 +171,13 @@ def count_cells(own_rows: Sequence[ClientRows], key: str, pooling: Pooling) -> C
     )
 
 
-def estimate_distinct_values(own_rows: Sequence[ClientRows], key: str, pooling: Pooling) -> int:
-    """Return about how many distinct values a column has."""
+def estimate_distinct_values(
+    own_rows: Sequence[ClientRows], key: str, pooling: Pooling, *, has_words: bool = True
+) -> int:
+    """Return about how many distinct values a column has. Without words, only filled ones count."""
     is_filled = np.zeros(SKETCH_BUCKETS, np.uint8)
     for held in own_rows:
-        values = (text.casefold() for text in _distinct_cells(held, key))
+        values = (text.casefold() for text in _distinct_cells(held, key, has_words=has_words))
         is_filled[hash_into_buckets(values, SKETCH_BUCKETS)] = 1
     empty_buckets = SKETCH_BUCKETS - int(pooling.max(VALUE_SKETCH, is_filled).sum())
     return _count_from_empty_buckets(empty_buckets, SKETCH_BUCKETS)
@@ -211,12 +213,11 @@ def hash_into_buckets(texts: Iterable[str], bucket_count: int) -> np.ndarray:
     return np.array(hashes, np.int64) % bucket_count
 
 
-def _distinct_cells(held: ClientRows, key: str) -> list[str]:
-    """Return the distinct cells of these rows; in a column of numbers, only the filled ones."""
-    scan = held.table.scan(key)
-    if scan.is_word.any():
+def _distinct_cells(held: ClientRows, key: str, *, has_words: bool) -> list[str]:
+    if has_words:
         cells = held.sheet.columns[key].take(held.rows)
     else:
+        scan = held.table.scan(key)
         cells = scan.cells.take(held.rows[~scan.missing[held.rows]])
     return cells.unique().to_pylist()
 

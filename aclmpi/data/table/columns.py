@@ -61,6 +61,12 @@ class ParsedTable:
         self._numbers: dict[str, np.ndarray] = {}
         self._date_scans: dict[str, DateScan] = {}
         self._categories: dict[str, CategoryColumn] = {}
+        self._percent_signs: dict[str, np.ndarray] = {}
+
+    @property
+    def whole(self) -> "ParsedTable":
+        """The table of all the file's rows. It is this one, unless this is a `TableShare`."""
+        return self
 
     def categories(self, key: str) -> CategoryColumn:
         """Return a column as categories, under `data.match_case` and `data.missing`."""
@@ -97,7 +103,7 @@ class ParsedTable:
         marks: set[str] = set()
         for key in self.sheet.columns.keys() - name_columns:
             scan = self.scan(key)
-            if scan.is_word.mean() < MOSTLY_WORDS:
+            if scan.is_word.sum() < MOSTLY_WORDS * self.sheet.row_count:
                 marks |= scan.proven_marks()
         return marks
 
@@ -132,7 +138,10 @@ class ParsedTable:
 
     def has_percent_sign(self, key: str) -> np.ndarray:
         """Return whether each cell of a column is a value with a percent sign."""
-        return matches(self.sheet.columns[key], PERCENT_SIGN) & ~self.scan(key).missing
+        if key not in self._percent_signs:
+            has_sign = matches(self.sheet.columns[key], PERCENT_SIGN)
+            self._percent_signs[key] = has_sign & ~self.scan(key).missing
+        return self._percent_signs[key]
 
     def numbers_in_training_units(
         self, key: str, *, percent: float | None, magnitude: float = np.inf
@@ -162,12 +171,10 @@ class ParsedTable:
         elif self.row_by_row:
             return parse_each_cell(self.sheet, key, scan)
         else:
+            # Only a column that proves no mark itself needs all the others scanned.
+            file_marks = scan.proven_marks() or self.proven_marks
             mark = choose_decimal_mark(
-                self.sheet,
-                key,
-                scan,
-                file_marks=self.proven_marks,
-                training_mark=self._training_mark,
+                self.sheet, key, scan, file_marks=file_marks, training_mark=self._training_mark
             )
         return parse_numbers(self.sheet, key, scan, mark)
 

@@ -7,6 +7,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from aclmpi.data.sources.reading import open_decompressed
 from aclmpi.data.table import limits
 from aclmpi.data.table.encodings import read_as_utf8, read_without_guessing
+from aclmpi.data.table.regular_lines import read_regular_lines
 from aclmpi.data.table.rows import HEADER_WITHIN, NumberedRow, sheet_from_rows
 from aclmpi.data.table.sheets import Sheet, SheetRequest
 from aclmpi.errors import CellError, InputError
@@ -49,7 +51,10 @@ def read_delimited(path: Path, request: SheetRequest) -> Sheet:
     has_row_names = _has_row_names(path, content, separator, request)
     if has_row_names:
         rows = _without_row_names(rows)
-    sheet = sheet_from_rows(path, rows, request, separator=separator)
+    read_at_once = None
+    if not (request.row_by_row or has_row_names):
+        read_at_once = partial(read_regular_lines, content, separator)
+    sheet = sheet_from_rows(path, rows, request, separator=separator, read_at_once=read_at_once)
     if has_row_names:
         sheet.add_note(f"{path.name}: each line begins with a row name, as R writes: left out.")
     if encoding not in UNICODE:

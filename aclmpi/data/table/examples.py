@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pyarrow.compute as pc
 
 from aclmpi.config import DataConfig
 from aclmpi.data.names import column_key, value_key
@@ -12,6 +13,7 @@ from aclmpi.data.table.categories import (
     CategoryColumn,
     read_categories,
 )
+from aclmpi.data.table.cells import MISSING, is_among, matches
 from aclmpi.data.table.columns import ParsedTable
 from aclmpi.data.table.descriptions import drop_description_rows
 from aclmpi.data.table.events import check_untimed_rows
@@ -21,6 +23,9 @@ from aclmpi.data.table.sheets import Sheet, TotalsCell
 from aclmpi.errors import InputError, listing
 from aclmpi.tasks.registry import configured_task
 from aclmpi.tasks.task import Task
+
+# Has a match in whatever could stand for a missing value.
+NOT_ONLY_DIGITS = r"^\D*$|[^\d.,eE+-]"
 
 
 def read_examples(
@@ -121,6 +126,11 @@ def drop_unlabelled_rows(
 
 def _find_missing_labels(table: ParsedTable, key: str, task: type[Task] | None) -> np.ndarray:
     """Return whether each row's label is missing. "None" or "-" may be a class, but no number."""
+    if not table.config.missing:
+        # Measurements are slow to read as categories, since nearly all of them differ.
+        is_blank = is_among(pc.utf8_lower(table.sheet.columns[key]), list(MISSING))
+        if not matches(table.sheet.columns[key].filter(~is_blank), NOT_ONLY_DIGITS).any():
+            return is_blank
     labels = table.categories(key)
     if task is None:
         are_numbers = look_like_measurements(set(labels.keys) - {MISSING_KEY}, table.config)

@@ -74,18 +74,27 @@ def _write_measurement(
 
 def _without_wild_cells(table: ParsedTable, feature: Feature, values: np.ndarray) -> np.ndarray:
     """Return a whole column with NaN beyond the feature's limits, and add a note of those cells."""
-    if feature.limits is None:
+    is_wild = _find_wild_cells(values, feature)
+    if not is_wild.any():
         return values
-    lowest, highest = feature.limits
-    is_wild = (values < lowest) | (values > highest)
-    if is_wild.any():
-        sheet = table.sheet
-        sheet.add_note(
-            f"Warning: {sheet.path.name}: in '{feature.name}', cells such as "
-            f"{values[is_wild.argmax()]:g} are far from the usual values, and count as missing: "
-            f"line {listing(sheet.lines[is_wild])}. Correct them, or see data.outliers."
-        )
+    _note_wild_cells(table.whole, feature)
     return np.where(is_wild, np.nan, values)
+
+
+def _find_wild_cells(values: np.ndarray, feature: Feature) -> np.ndarray:
+    lowest, highest = feature.limits or (-np.inf, np.inf)
+    return (values < lowest) | (values > highest)
+
+
+def _note_wild_cells(table: ParsedTable, feature: Feature) -> None:
+    values = _read_values(table, feature)
+    is_wild = _find_wild_cells(values, feature)
+    sheet = table.sheet
+    sheet.add_note(
+        f"Warning: {sheet.path.name}: in '{feature.name}', cells such as "
+        f"{values[is_wild.argmax()]:g} are far from the usual values, and count as missing: "
+        f"line {listing(sheet.lines[is_wild])}. Correct them, or see data.outliers."
+    )
 
 
 def _read_values(table: ParsedTable, feature: Feature) -> np.ndarray:

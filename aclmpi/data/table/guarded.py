@@ -144,7 +144,8 @@ def _judge_file(rows: ClientRows, *, key: str, name: str, reads_dates: bool) -> 
     kind = infer_kind([rows], NO_POOLING, key=key, name=name, reads_dates=reads_dates)
     if kind is not ColumnKind.NUMBERS:
         return FileVerdict(kind)
-    distinct = estimate_distinct_values([rows], key, NO_POOLING)
+    has_words = bool(rows.table.scan(key).is_word.any())
+    distinct = estimate_distinct_values([rows], key, NO_POOLING, has_words=has_words)
     return FileVerdict(kind, has_many_numbers=distinct > FEW_VALUES)
 
 

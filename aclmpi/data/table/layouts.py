@@ -1,11 +1,12 @@
 """Who a table's clients are and which rank reads each, for both ways of laying the data out.
 
-Either one file has a column that names each row's client, and every rank reads that file; or a
-folder has a file for each client, and a rank reads only its own.
+Either one file has a column that names each row's client, and every rank opens that file; or a
+folder has a file for each client, and a rank reads only its own. Of one large file, a rank parses
+only its own clients' cells.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -22,16 +23,20 @@ from aclmpi.data.table.columns import ParsedTable
 from aclmpi.data.table.examples import read_client_column, read_examples
 from aclmpi.data.table.files import table_stem
 from aclmpi.data.table.parquet import find_parts
+from aclmpi.data.table.shares import TableShare
 from aclmpi.data.table.spellings import rank_spellings, spelling_notes
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.placement import place
 from aclmpi.distributed.world import World
-from aclmpi.errors import InputError, listing
+from aclmpi.errors import LONG_LISTING, InputError, listing
 from aclmpi.storage.files import checksum
 
 IS_FOLDER = Label("whether data.path is a folder of clients' files", Content.PUBLIC)
 FILE_CHECKSUM = Label("the checksum of the table's file", Content.STATISTIC)
 CLIENT_NAMES = Label("the names of the clients in the table's file", Content.PUBLIC)
+
+# A smaller file is parsed whole, in under a second. A rank then borrows clients at no cost.
+MIN_CELLS_FOR_SHARES = 2**21
 
 
 class RowSource(Protocol):
@@ -47,27 +52,28 @@ class TableLayout:
     owners: np.ndarray  # the rank that loads each client
     movable: np.ndarray | bool  # whether every rank can read each client
     rows: RowSource
-    is_one_file: bool  # if so, every rank has read all of it
+    is_one_file: bool  # if so, every rank has all of it, as text
     notes: list[str]  # on the spelling of the clients' names; they quote cells
 
 
 @dataclass(frozen=True)
 class OneFile:
-    """The rows of all clients, which every rank has already read."""
+    """The rows of all clients, which every rank has as text."""
 
     table: ParsedTable
     client_of_row: np.ndarray
+    in_shares: bool  # whether only the cells of the wanted clients are parsed
 
     def read(self, clients: np.ndarray) -> list[ClientRows]:
-        rows = np.flatnonzero(np.isin(self.client_of_row, clients))
-        return [
-            ClientRows(
-                table=self.table,
-                client_of_row=self.client_of_row,
-                client_numbers=clients,
-                rows=rows,
-            )
-        ]
+        is_wanted = np.isin(self.client_of_row, clients)
+        rows = np.flatnonzero(is_wanted)
+        held = ClientRows(
+            table=self.table, client_of_row=self.client_of_row, client_numbers=clients, rows=rows
+        )
+        if not self.in_shares or is_wanted.all():
+            return [held]
+        table = TableShare(self.table, is_wanted)
+        return [replace(held, table=table, rows=np.arange(len(rows)), share=rows)]
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,7 @@ def find_layout(config: DataConfig, world: World, overrides: SourceOverrides) ->
     with world.agreement():
         table = read_table(path)
         clients = _read_clients(table)
-    return _lay_out_file(table, clients, world, private=overrides.private)
+    return _lay_out_file(table, clients, world, overrides)
 
 
 def is_folder_of_clients(path: Path, config: DataConfig) -> bool:
@@ -127,7 +133,7 @@ def _read_clients(table: ParsedTable) -> CategoryColumn:
     if table.config.client is None:
         raise InputError(
             f"Set data.client to the column of {sheet.path.name} that names each row's "
-            f"client, one of: {listing(sheet.names.values(), 20)}."
+            f"client, one of: {listing(sheet.names.values(), LONG_LISTING)}."
         )
     if sheet.row_count == 0:
         raise InputError(f"{sheet.path} has no rows of data. Export it again.")
@@ -135,9 +141,10 @@ def _read_clients(table: ParsedTable) -> CategoryColumn:
 
 
 def _lay_out_file(
-    table: ParsedTable, column: CategoryColumn, world: World, *, private: bool
+    table: ParsedTable, column: CategoryColumn, world: World, overrides: SourceOverrides
 ) -> TableLayout:
-    """Give the one file's clients to the ranks: by their sizes, or if `private` by name alone."""
+    """Give the one file's clients to the ranks: by their sizes, or under privacy by name alone."""
+    private = overrides.private
     spellings = rank_spellings(column.count_spellings())
     keys = sorted(spellings, key=natural_order)
     if private:
@@ -149,11 +156,14 @@ def _lay_out_file(
 
     client_of_row = column.places_among(keys)
     loads = np.ones(len(keys), np.int64) if private else np.bincount(client_of_row)
+    # Guarded rows are judged on the whole file, since the ranks may not pool what they see.
+    is_large = table.sheet.row_count * len(table.sheet.columns) >= MIN_CELLS_FOR_SHARES
+    in_shares = is_large and not overrides.guards_rows
     return TableLayout(
         names=names,
         owners=place(loads, world.size),
         movable=True,
-        rows=OneFile(table, client_of_row),
+        rows=OneFile(table, client_of_row, in_shares=in_shares),
         is_one_file=True,
         notes=spelling_notes(table.config.client or "", spellings),
     )

@@ -90,7 +90,7 @@ def scan_numbers(cells: pa.Array, config: DataConfig, *, row_by_row: bool = Fals
         cells = undecorated
         fits_point = matches(cells, _number_pattern(POINT))
 
-    if config.missing and (row_by_row or fits_point.any()):  # -999 and -999.0 are one marker
+    if config.missing:  # -999 and -999.0 are one marker
         whole_numbers = pc.replace_substring_regex(cells, TRAILING_ZERO_DECIMALS, "")
         missing = missing | is_among(whole_numbers, markers)
     return NumberScan(

@@ -6,6 +6,7 @@ People put titles above a table, and remarks, empty rows and repeated headers in
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +24,20 @@ MAX_WIDTH_WITHOUT_REMARKS = 2
 
 # A row's line number and its cells. A plain tuple, since a file may have millions.
 NumberedRow = tuple[int, list[str]]
+
+
+class ColumnBlock(NamedTuple):
+    """Rows that are all examples, column by column."""
+
+    columns: list[pa.ChunkedArray]
+    lines: np.ndarray
+
+
+class ReadAtOnce(Protocol):
+    """A quick way to the rest of a file's rows."""
+
+    def __call__(self, *, first_line: int, header: list[str]) -> ColumnBlock | None:
+        """Return the examples from a line on, or None if the rows must be looked at one by one."""
 
 
 def count_filled(cells: Sequence[str]) -> int:
@@ -53,7 +68,12 @@ def find_header(first_rows: list[list[str]], request: SheetRequest) -> int:
 
 
 def sheet_from_rows(
-    path: Path, rows: Iterable[NumberedRow], request: SheetRequest, *, separator: str | None
+    path: Path,
+    rows: Iterable[NumberedRow],
+    request: SheetRequest,
+    *,
+    separator: str | None,
+    read_at_once: ReadAtOnce | None = None,
 ) -> Sheet:
     """Return the sheet that these rows hold. Without a header, its columns are named 1, 2, …"""
     filled_rows = ((line, cells) for line, cells in rows if any(map(str.strip, cells)))
@@ -76,7 +96,8 @@ def sheet_from_rows(
     limits.check_columns(path, len(header))
 
     body = _ColumnBuilder(path, header, separator=separator, has_header=request.has_header)
-    body.add_rows(itertools.chain(first_rows, filled_rows))
+    body.add_rows(iter(first_rows))
+    body.add_rest(filled_rows, read_at_once)
     if body.remark_lines:
         lines = listing(body.remark_lines)
         notes.append(f"{path.name}: skipped as remarks, with a single field: line {lines}.")
@@ -85,7 +106,7 @@ def sheet_from_rows(
         request,
         header=header,
         columns=body.take_columns(),
-        lines=np.array(body.lines, np.int64),
+        lines=np.concatenate(body.lines_by_block),
         separator=separator,
         notes=notes,
     )
@@ -97,10 +118,12 @@ class _ColumnBuilder:
     def __init__(
         self, path: Path, header: list[str], *, separator: str | None, has_header: bool
     ) -> None:
-        self.lines: list[int] = []
+        self.lines_by_block = [np.zeros(0, np.int64)]
         self.remark_lines: list[int] = []
         self._path = path
         self._separator = separator
+        self._row_count = 0
+        self._header = header
         self._header_to_skip = header if has_header else None
         self._width = len(header)
         # A row may stop after the last column that has a name.
@@ -111,8 +134,19 @@ class _ColumnBuilder:
     def add_rows(self, rows: Iterator[NumberedRow]) -> None:
         rows_per_block = max(1, CELLS_PER_BLOCK // self._width)
         while block := list(itertools.islice(rows, rows_per_block)):
+            self._add_examples(block)
+
+    def add_rest(self, rows: Iterator[NumberedRow], read_at_once: ReadAtOnce | None) -> None:
+        """Add the last of the rows: all at once if that can be done, and else one by one."""
+        next_row = next(rows, None)
+        if next_row is None:
+            return
+        line, _ = next_row
+        block = read_at_once(first_line=line, header=self._header) if read_at_once else None
+        if block is None:
+            self.add_rows(itertools.chain([next_row], rows))
+        else:
             self._add_block(block)
-            limits.check_cells(self._path, len(self.lines) * self._width)
 
     def take_columns(self) -> Iterator[pa.Array]:
         """Yield each column as one array, and let go of its chunks."""
@@ -121,9 +155,17 @@ class _ColumnBuilder:
                 self._chunks_by_column.pop(0), pa.large_string()
             ).combine_chunks()
 
-    def _add_block(self, block: list[NumberedRow]) -> None:
+    def _add_block(self, block: ColumnBlock) -> None:
+        self._row_count += len(block.lines)
+        limits.check_cells(self._path, self._row_count * self._width)
+        self.lines_by_block.append(block.lines)
+        for chunks, column in zip(self._chunks_by_column, block.columns, strict=True):
+            chunks += column.chunks
+
+    def _add_examples(self, rows: list[NumberedRow]) -> None:
         examples = []
-        for line, cells in block:
+        lines = []
+        for line, cells in rows:
             if len(cells) != self._width:
                 if self._is_remark(cells):
                     self.remark_lines.append(line)
@@ -131,12 +173,14 @@ class _ColumnBuilder:
                 cells = self._fit_to_width(line, cells)
             if cells != self._header_to_skip:
                 examples.append(cells)
-                self.lines.append(line)
+                lines.append(line)
         if not examples:
             return
-        columns = zip(*examples, strict=True)
-        for chunks, column in zip(self._chunks_by_column, columns, strict=True):
-            chunks.append(pa.array(column, pa.large_string()))
+        columns = [
+            pa.chunked_array([pa.array(column, pa.large_string())])
+            for column in zip(*examples, strict=True)
+        ]
+        self._add_block(ColumnBlock(columns=columns, lines=np.array(lines, np.int64)))
 
     def _is_remark(self, cells: list[str]) -> bool:
         if self._width <= MAX_WIDTH_WITHOUT_REMARKS:

@@ -54,7 +54,7 @@ def load(config: DataConfig, seed: int, world: World, given: SourceOverrides) ->
     read_seconds = time.perf_counter() - began
     headers = collect_headers([held.sheet for held in own_rows], world)
     columns = find_feature_columns(headers, config)
-    # What all ranks have read, only one of them need tell of.
+    # What all ranks have opened, only one of them need tell of.
     tells_of_files = world.is_root or not (protection.guards_rows and layout.is_one_file)
     if tells_of_files:
         notes.add_about_rows(layout.notes)
@@ -187,7 +187,7 @@ def _note_merged_codes(
         keys.append(column_key(config.label or ""))
     for held in own_rows:
         for key in keys:
-            note_merged_codes(held.table, key)
+            note_merged_codes(held.table.whole, key)
 
 
 def _choose_text_encoder(

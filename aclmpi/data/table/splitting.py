@@ -79,6 +79,7 @@ class RowSplitter:
             client_of_row=held.client_of_row,
             client_numbers=held.client_numbers,
             rows=held.rows,
+            share=held.share,
             targets=targets,
             is_training=is_training,
             split_keys=split_keys,
@@ -121,8 +122,8 @@ class RowSplitter:
         move others to the other side. It is not for private runs.
         """
         if self._has_only_tiny_clients(held):
-            draws = stream(self.seed, "test split of rows").random(held.sheet.row_count)
-            return draws[held.rows] >= self.config.test_share
+            draws = stream(self.seed, "test split of rows").random(len(held.client_of_row))
+            return draws[held.rows_in_file] >= self.config.test_share
 
         is_training = np.ones(len(held.rows), bool)
         for client, places in held.places_by_client():

@@ -54,10 +54,10 @@ def _split_key(subject: str, seed: int) -> float:
 
 def row_shares(held: ClientRows) -> np.ndarray:
     """Return 1 / n for each row, where n counts its subject's rows in the whole file."""
-    column = held.table.categories(column_key(held.table.config.subject or ""))
+    column = held.table.whole.categories(column_key(held.table.config.subject or ""))
     subjects = column.number_categories()
     rows_per_subject = np.bincount(subjects)
-    return 1 / rows_per_subject[subjects[held.rows]]
+    return 1 / rows_per_subject[subjects[held.rows_in_file]]
 
 
 def find_reserved_subjects(held: ClientRows, seed: int) -> list[float]:
