@@ -159,10 +159,10 @@ def test_format_1_opens_with_the_keys_and_arrays_of_a_run_of_today():
 @pytest.mark.parametrize("name", ["run.json", "results.json", "plan.json"])
 def test_a_run_of_a_newer_format_gets_one_clear_error(name, capsys):
     unpack("format-3-classes")
-    Path("finished", name).write_text(json.dumps({"format": 5}))
+    Path("finished", name).write_text(json.dumps({"format": 6}))
     assert main(["predict", "finished", "t.csv"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
-    assert line.endswith("finished has format 5, and this aclmpi reads up to 4. Upgrade aclmpi.")
+    assert line.endswith("finished has format 6, and this aclmpi reads up to 5. Upgrade aclmpi.")
 
 
 def test_a_checkpoint_of_a_newer_format_is_refused_and_kept():

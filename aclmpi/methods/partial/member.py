@@ -51,6 +51,7 @@ class JobRequest:
     seed: int
     federation: Federation
     has_trees: bool  # whether the blend has them among its members
+    settings: Mapping[str, Any]  # that the plan gives this member, in place of its own
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,7 +23,7 @@ from aclmpi.methods.intervals.calibration import with_spreads
 from aclmpi.methods.intervals.spread import write_spread
 from aclmpi.methods.partial.blend import Blend, BlendShape
 from aclmpi.methods.partial.blending import Blending, FittedBlend, fit_blend
-from aclmpi.methods.partial.dropping import find_idle_members
+from aclmpi.methods.partial.dropping import Hurdle, find_idle_members
 from aclmpi.methods.partial.member import BlendRows, JobRequest, TrainedMember, blend_rows
 from aclmpi.methods.partial.registry import CURVE_MEMBER, HURDLES, MEMBERS, job_name
 from aclmpi.models.scopes import select_rows
@@ -47,6 +47,9 @@ class PartialPooling:
     own_weights: bool  # whether each client has some
     named_members: Sequence[str] | None  # if the plan names its members, none of them is dropped
     blending: Blending
+    # By the member's key. A plan of an earlier version names those that it was begun with.
+    settings: Mapping[str, Mapping[str, Any]]
+    hurdles: Mapping[str, Hurdle]
 
     @property
     def job_names(self) -> dict[str, str]:
@@ -72,6 +75,7 @@ class PartialPooling:
                 seed=seed,
                 federation=federation,
                 has_trees="trees" in self.job_names,
+                settings=self.settings.get(key, {}),
             )
             job, architectures = MEMBERS[key].make_job(request, architectures)
             jobs.append(replace(job, trial=()) if self.named_members else job)
@@ -100,7 +104,7 @@ class PartialPooling:
             key: self._load_member(key, job.trial or range(job.model_count), rows, world, folder)
             for key, job in own_jobs.items()
         }
-        hurdles = {key: hurdle for key, hurdle in HURDLES.items() if key in on_trial}
+        hurdles = {key: hurdle for key, hurdle in self.hurdles.items() if key in on_trial}
         idle = find_idle_members(members, hurdles, rows, world.aggregator)
         return [own_jobs[key].name for key in idle]
 
@@ -206,6 +210,7 @@ def split_plans(plans: Mapping[str, Plan]) -> tuple[dict[str, Plan], list[Partia
         if plan.bins is None:
             whole[method] = plan
             continue
+        hurdles = {key: Hurdle(**each) for key, each in plan.details.get("hurdles", {}).items()}
         pooling = PartialPooling(
             method=method,
             groups=plan.groups,
@@ -213,6 +218,8 @@ def split_plans(plans: Mapping[str, Plan]) -> tuple[dict[str, Plan], list[Partia
             own_weights=plan.details.get("own_weights", True),
             named_members=plan.details.get("members"),
             blending=Blending(**plan.details.get("blending", {})),
+            settings=plan.details.get("settings", {}),
+            hurdles=HURDLES | hurdles,
         )
         poolings.append(pooling)
     return whole, poolings

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from aclmpi.storage import layout
 from aclmpi.storage.migration import private
 
-FORMAT = 4
+FORMAT = 5
 
 # The metrics for classes that format 2 added to accuracy.
 LATER_METRICS = ("log_loss", "auroc", "auprc", "balanced_accuracy", "calibration_error")
@@ -174,6 +174,31 @@ def _plan_from_3(plan: Document, folder: Neighbours) -> None:
             method["blending"] = {"grid_steps": 10, "min_share": 0, "fits_spread": False}
 
 
+def _record_from_4(record: Document, folder: Neighbours) -> None:
+    """A backbone that does not say otherwise was not prepared and pooled as its library does."""
+    backbone = record["encoding"]["reader"].get("backbone")
+    if backbone:
+        backbone.setdefault("follows_library", False)
+
+
+def _plan_from_4(plan: Document, folder: Neighbours) -> None:
+    """Format 4 grew larger trees on evenly drawn rows, kept more, and crossed no columns."""
+    of_both = {
+        "most_columns": 10**6,
+        "most_trees": 1200,
+        "draws_by_precision": False,
+        "finds_crossing": False,
+    }
+    hurdle = {"per_row": 0.0005, "in_all": -2.0}
+    for method in plan["methods"].values():
+        if method.get("pooling") == "partial":
+            method["settings"] = {
+                "trees": of_both | {"leaves": 31, "column_share": 0.5, "rate": 0.12},
+                "curves": of_both | {"leaves": 63, "column_share": 0.7, "rate": 0.15},
+            }
+            method["hurdles"] = {"trees": hurdle, "curves": hurdle}
+
+
 # By format and file, the step to the next format. A file that has none did not change.
 STEPS: dict[int, dict[str, Callable[[Document, Neighbours], None]]] = {
     1: {layout.RECORD: _record_from_1, layout.RESULTS: _results_from_1},
@@ -185,4 +210,5 @@ STEPS: dict[int, dict[str, Callable[[Document, Neighbours], None]]] = {
         layout.JOINED: _joined_from_2,
     },
     3: {layout.RECORD: _record_from_3, layout.RESULTS: _results_from_3, layout.PLAN: _plan_from_3},
+    4: {layout.RECORD: _record_from_4, layout.PLAN: _plan_from_4},
 }

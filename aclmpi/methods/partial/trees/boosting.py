@@ -5,7 +5,7 @@ and their variances. A *growing* step adds a few trees, each fitted to what the 
 refits the effects in between.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
+from aclmpi.methods.partial.trees.crossing import count_cells, find_crossing, with_cells
 from aclmpi.methods.partial.trees.effects import Effects, EffectsFit, Layout, start_effects
 from aclmpi.methods.partial.trees.forest import (
     Trees,
@@ -22,7 +23,7 @@ from aclmpi.methods.partial.trees.forest import (
     sum_trees,
 )
 from aclmpi.methods.partial.trees.growing import Grower, TreeShape
-from aclmpi.methods.partial.trees.newton import approximate_loss, moved_outputs, widen
+from aclmpi.methods.partial.trees.newton import Quadratic, approximate_loss, moved_outputs, widen
 from aclmpi.seeding import stream
 from aclmpi.tasks.task import Task
 
@@ -33,11 +34,14 @@ FINAL_REFITS = 4
 # A step's trees find their splits on this share of the training rows, within these bounds.
 BAG_SHARE = 0.5
 BAG_RANGE = (200, 50_000)
+# However wide a table is, a tree may split this share of its columns.
+MIN_COLUMN_SHARE = 0.25
 MIN_DISPERSION = 1e-6
 # However much the effects could fit, this share of the rows counts as left to judge the noise by.
 MIN_FREE_SHARE = 0.05
 
 LEAF_SUMS = Label("a tree's sums of residuals and weights in each leaf", Content.MODEL)
+TOTAL_PRECISION = Label("the sum of the rows' weights in the trees' loss", Content.STATISTIC)
 LOSS_TOTALS = Label("the trees' losses on training and on held-out rows", Content.STATISTIC)
 
 
@@ -45,9 +49,21 @@ LOSS_TOTALS = Label("the trees' losses on training and on held-out rows", Conten
 class Recipe:
     """How one member's trees are grown."""
 
-    tree: TreeShape
+    leaves: int
+    leaf_rows: int  # the fewest in a leaf
+    # A tree may split this share of the columns; in a wide table, about `most_columns`.
+    column_share: float
+    most_columns: int
+    most_trees: int  # of one fold
     rate: float  # the share of its Newton step that a leaf takes
     leaf_precision: float  # of the prior about 0 on that step
+    draws_by_precision: bool = True  # whether a bag favours the rows at which the loss curves most
+    finds_crossing: bool = False
+
+    def tree_shape(self, column_count: int) -> TreeShape:
+        """Return the limits on a tree in a table of so many columns."""
+        share = min(self.column_share, max(self.most_columns / column_count, MIN_COLUMN_SHARE))
+        return TreeShape(leaves=self.leaves, leaf_rows=self.leaf_rows, column_share=share)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +73,7 @@ class FoldRows:
     layout: Layout
     bins: Tensor  # (columns, rows)
     bin_counts: np.ndarray  # of each column
+    input_count: int  # so many first columns are a row's inputs; the others describe its client
     targets: Tensor
     is_held: np.ndarray
     positions: np.ndarray  # among the rows of all ranks, in the order of the clients
@@ -69,6 +86,16 @@ class Model:
 
     trees: Trees
     effects: list[Effects]  # for each output that is moved
+    # The columns of its crossing, if it has one. The means of those cells come last in `effects`.
+    crossing: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Draw:
+    """The rows on which a step's trees find their splits."""
+
+    rows: np.ndarray
+    scales: np.ndarray | float  # of all rows' gradients, which make up for unequal chances
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,26 +119,30 @@ class Boosting:
         self._task = task
         self._world = world
         self._offsets = offsets
-        self._grower = Grower(rows.bins.numpy(), rows.bin_counts, recipe.tree, world)
+        shape = recipe.tree_shape(len(rows.bins))
+        self._grower = Grower(rows.bins.numpy(), rows.bin_counts, shape, world)
         self._output_count = moved_outputs(task)
-        no_trees = idle_trees(0, splits=recipe.tree.leaves - 1, outputs=self._output_count)
+        no_trees = idle_trees(0, splits=recipe.leaves - 1, outputs=self._output_count)
         self._trees = no_trees
         self._tree_values = np.zeros((self._output_count, rows.layout.row_count))
         self.go_to(Model(trees=no_trees, effects=[start_effects(rows.layout)] * self._output_count))
 
     def go_to(self, model: Model) -> None:
         """Go on from an earlier or a later state of the same model."""
-        layout = self._rows.layout
+        rows = self._rows
+        layout = with_cells(rows.layout, model.crossing, rows.bins.numpy(), rows.bin_counts)
         common = min(len(self._trees.values), len(model.trees.values))
         for sign, trees in ((-1, self._trees), (1, model.trees)):
             beyond = Trees(*(tensor[common:] for tensor in trees))
             self._tree_values += sign * sum_trees(beyond, self._rows.bins).T.numpy()
         self._trees = model.trees
+        self._crossing = model.crossing
         self._fits = [EffectsFit(layout, each, self._world.aggregator) for each in model.effects]
 
     def model(self) -> Model:
         """Return the model as it stands."""
-        return Model(trees=self._trees, effects=[fit.effects() for fit in self._fits])
+        effects = [fit.effects() for fit in self._fits]
+        return Model(trees=self._trees, effects=effects, crossing=self._crossing)
 
     def losses(self) -> Losses:
         """Return the losses as the model stands. All ranks get exactly the same."""
@@ -140,6 +171,27 @@ class Boosting:
         for fit, freedom in zip(self._fits, freedoms, strict=True):
             fit.update_variances(freedom, dispersion)
 
+    def add_crossing(self) -> None:
+        """Look for a crossing in what the effects leave, and give its cells means of 0."""
+        rows = self._rows
+        inputs = slice(rows.input_count)
+        loss = Quadratic(*self._linearise(~rows.is_held))
+        crossing = find_crossing(
+            rows.bins.numpy()[inputs], rows.bin_counts[inputs], loss, self._world.aggregator
+        )
+        if crossing is None:
+            return
+        no_means = np.zeros(count_cells(crossing.columns, rows.bin_counts))
+        effects = [
+            replace(
+                each,
+                means=np.append(each.means, no_means),
+                mean_variances=np.append(each.mean_variances, variance),
+            )
+            for each, variance in zip(self.model().effects, crossing.variances, strict=True)
+        ]
+        self.go_to(Model(trees=self._trees, effects=effects, crossing=crossing.columns))
+
     def grow(self, *, seed: int) -> None:
         """Add TREES_A_STEP trees. `seed` must differ from step to step."""
         if self._rows.bin_counts.max() == 1:  # no input varies
@@ -147,11 +199,12 @@ class Boosting:
         residuals, precisions = self._linearise(~self._rows.is_held)
         rng = stream(seed, "bag")
         trees = [self._trees]
-        with self._grower.on_rows(self._draw_bag(rng), seed=int(rng.integers(2**31))) as bag:
+        drawn = self._draw_bag(precisions, rng)
+        with self._grower.on_rows(drawn.rows, seed=int(rng.integers(2**31))) as bag:
             for number in range(TREES_A_STEP):
                 # The outputs take turns to shape a tree, whose leaves then serve them all.
                 output = (len(self._trees.values) + number) % self._output_count
-                gradients = -precisions[output] * residuals[output]
+                gradients = -precisions[output] * residuals[output] * drawn.scales
                 tree = bag.grow(gradients, outputs=self._output_count)
                 residuals -= self._fit_leaves(tree, residuals, precisions)
                 trees.append(tree)
@@ -181,20 +234,34 @@ class Boosting:
         pairs = zip(self._fits, residuals, strict=True)
         return np.stack([fit.solve_local(own) for fit, own in pairs])
 
-    def _draw_bag(self, rng: np.random.Generator) -> np.ndarray:
+    def _draw_bag(self, precisions: np.ndarray, rng: np.random.Generator) -> _Draw:
+        """Draw training rows, with chances in proportion to their precisions.
+
+        LightGBM weighs all rows alike. On such a draw, that stands in for weighing them by their
+        precisions, and little time goes on rows that are already beyond doubt.
+        """
         rows = self._rows
         share = np.clip(BAG_SHARE * rows.total, *BAG_RANGE) / rows.total
-        is_drawn = rng.random(rows.total)[rows.positions] < share
-        return np.flatnonzero(is_drawn & ~rows.is_held)
+        draws = rng.random(rows.total)[rows.positions]
+        if not self._recipe.draws_by_precision:
+            return _Draw(rows=np.flatnonzero((draws < share) & ~rows.is_held), scales=1.0)
+
+        weights = precisions.mean(0)
+        own_totals = np.array([weights.sum(), np.count_nonzero(weights)])
+        total, count = self._world.aggregator.sum(TOTAL_PRECISION, own_totals)
+        # In float32, so that the order of the ranks' sums cannot show.
+        weight_of_certain = float(np.float32(total / max(count, 1))) / share or 1.0
+        chances = np.minimum(weights / weight_of_certain, 1)
+        is_drawn = draws < chances
+        scales = np.divide(1 / weight_of_certain, chances, np.zeros_like(chances), where=is_drawn)
+        return _Draw(rows=np.flatnonzero(is_drawn), scales=scales)
 
     def _fit_leaves(self, tree: Trees, residuals: np.ndarray, precisions: np.ndarray) -> np.ndarray:
         """Set a tree's leaves from all training rows, add it, and return the rows' values."""
         recipe = self._recipe
         leaves = find_leaves(tree, self._rows.bins.numpy())
         summed = (*(precisions * residuals), *precisions)
-        own_sums = np.array(
-            [np.bincount(leaves, each, recipe.tree.leaves) for each in summed], float
-        )
+        own_sums = np.array([np.bincount(leaves, each, recipe.leaves) for each in summed], float)
         sums, weights = np.split(self._world.aggregator.sum(LEAF_SUMS, own_sums), 2)
 
         leaf_values = recipe.rate * sums / (weights + recipe.leaf_precision)

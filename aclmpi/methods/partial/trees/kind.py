@@ -113,7 +113,7 @@ class TreeFitting(WorkKind):
     def model_bytes(self, assignment: Assignment, cost_model: CostModel) -> int:
         """Return the bytes of the histograms that the team sums in a mean step."""
         histogram = 2 * BYTES_PER_NUMBER * LAST_BIN * self.inputs.binned_count
-        of_step = histogram * self.recipe.tree.leaves * TREES_A_STEP
+        of_step = histogram * self.recipe.leaves * TREES_A_STEP
         return round(of_step * _busy_share(assignment, cost_model))
 
     def demands(self, assignment: Assignment, cost_model: CostModel) -> Demands:

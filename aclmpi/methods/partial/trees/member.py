@@ -22,7 +22,6 @@ from aclmpi.methods.partial.member import (
     TrainedMember,
 )
 from aclmpi.methods.partial.trees.boosting import TREES_A_STEP, Recipe
-from aclmpi.methods.partial.trees.growing import TreeShape
 from aclmpi.methods.partial.trees.kind import TreeFitting
 from aclmpi.methods.partial.trees.part import ForestPart, average_parts
 from aclmpi.methods.partial.trees.rows import choose_inputs
@@ -33,9 +32,8 @@ from aclmpi.models.state import State
 from aclmpi.planning.plan import weights_by_size
 from aclmpi.tasks.task import Task
 
-# A fold's model may have so many trees for each of `train.steps`, and no more than MAX_TREES.
+# A fold's model may have so many trees for each of `train.steps`, up to its recipe's most.
 TREES_A_TRAIN_STEP = 4
-MAX_TREES = 1200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,19 +51,22 @@ class TreeMember(BlendMember):
         self, request: JobRequest, architectures: Architectures
     ) -> tuple[Job, Architectures]:
         federation = request.federation
-        leaf_rows = max(self.recipe.tree.leaf_rows, federation.min_count)
+        recipe = replace(self.recipe, **request.settings)
+        if federation.min_count > 1:  # a leaf or a cell of fewer rows would give them away
+            leaf_rows = max(recipe.leaf_rows, federation.min_count)
+            recipe = replace(recipe, leaf_rows=leaf_rows, finds_crossing=False)
         kind = TreeFitting(
             inputs=choose_inputs(request.shape, federation, curves=self.curves, seed=request.seed),
-            recipe=replace(self.recipe, tree=replace(self.recipe.tree, leaf_rows=leaf_rows)),
+            recipe=recipe,
         )
-        most_trees = min(TREES_A_TRAIN_STEP * request.train.steps, MAX_TREES)
+        most_trees = min(TREES_A_TRAIN_STEP * request.train.steps, recipe.most_trees)
         all_rows_alike = weights_by_size(np.zeros_like(request.shape.groups), federation.sizes)
         job = Job(
             name=request.name,
             groups=request.shape.groups,
             weights=vstack([all_rows_alike] * FOLDS, "csr"),
             steps=TUNING_STEPS + ceil_div(most_trees, TREES_A_STEP) + 1,
-            lr=self.recipe.rate,
+            lr=recipe.rate,
             kind=kind,
             part_of=request.method,
             held=STRIDED_FOLDS,
@@ -118,16 +119,29 @@ class TreeMember(BlendMember):
         part.fit_only_client(x, targets, task)
 
 
-# The two differ in the size of their trees too, so that their errors differ more.
+# Small trees suit noisy tables and large ones the others, and their errors differ.
 TREES = TreeMember(
     curves=False,
     recipe=Recipe(
-        tree=TreeShape(leaves=31, leaf_rows=10, column_share=0.5), rate=0.12, leaf_precision=3.0
+        leaves=8,
+        leaf_rows=10,
+        column_share=0.4,
+        most_columns=28,
+        most_trees=320,
+        rate=0.15,
+        leaf_precision=3.0,
     ),
 )
 TREES_WITH_CURVES = TreeMember(
     curves=True,
     recipe=Recipe(
-        tree=TreeShape(leaves=63, leaf_rows=5, column_share=0.7), rate=0.15, leaf_precision=5.0
+        leaves=31,
+        leaf_rows=5,
+        column_share=0.7,
+        most_columns=28,
+        most_trees=1200,
+        rate=0.15,
+        leaf_precision=5.0,
+        finds_crossing=True,
     ),
 )

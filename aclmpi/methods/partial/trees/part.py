@@ -28,6 +28,7 @@ ADAPTING_STEPS = 12
 class ForestPart(Personal):
     """The sum of trees, everyone's curve, a client's curve, and the means of a row's categories.
 
+    It may also have crossings, which add the mean of a row's cell in each.
     "Outputs" below are those of the task's that are moved; the others stay at their offsets.
     """
 
@@ -46,6 +47,10 @@ class ForestPart(Personal):
     curve_variances: Tensor  # (terms, outputs), of the prior of a client's curve
     first_codes: Tensor  # for each coded column, where its means begin
     category_means: Tensor  # (codes, outputs)
+    # Only a part with crossings has these.
+    cell_strides: Tensor  # (crossings, binned columns)
+    first_cells: Tensor  # for each crossing, where its means begin
+    cell_means: Tensor  # (cells, outputs)
 
     def __init__(self, tensors: State, groups: np.ndarray) -> None:
         """`tensors` is its `state_dict`."""
@@ -55,6 +60,7 @@ class ForestPart(Personal):
                 self.register_parameter(name, nn.Parameter(values.clone()))
             else:
                 self.register_buffer(name, values.clone())
+        self._has_crossings = "cell_means" in tensors
         self.linked_trees = LinkedTrees(self._trees())
 
     def forward(self, x: Tensor, clients: Tensor, draws: Tensor | None = None) -> Tensor:
@@ -65,16 +71,22 @@ class ForestPart(Personal):
         if len(self.first_codes):
             codes = x[:, -len(self.first_codes) :].long() + self.first_codes
             moved = moved + self.category_means[codes].sum(1)
+        bins = self._bin(x, clients)
+        if self._has_crossings:
+            cells = (bins.long() * self.cell_strides[..., None]).sum(1) + self.first_cells[:, None]
+            moved = moved + self.cell_means[cells].sum(0)
         if len(self._trees().values):
-            moved = moved + self._sum_trees(x, clients)
+            moved = moved + self._sum_trees(bins)
         return self.offsets + nn.functional.pad(moved, (0, len(self.offsets) - moved.shape[1]))
 
     def _trees(self) -> Trees:
         return Trees(*(getattr(self, name) for name in TREE_TENSORS))
 
-    def _sum_trees(self, x: Tensor, clients: Tensor) -> Tensor:
+    def _bin(self, x: Tensor, clients: Tensor) -> Tensor:
         values = torch.cat([x.index_select(1, self.columns), self.own_profiles[clients]], 1)
-        bins = bin_rows(values.detach(), self.group_number[self.groups[clients]], self.knots)
+        return bin_rows(values.detach(), self.group_number[self.groups[clients]], self.knots)
+
+    def _sum_trees(self, bins: Tensor) -> Tensor:
         if is_being_traced():
             return self.linked_trees(bins)
         return sum_trees(self._trees(), bins)
@@ -115,4 +127,22 @@ def average_parts(states: Sequence[State]) -> State:
     merged["leaf_values"] /= len(states)
     for name in AVERAGED_TENSORS:
         merged[name] = torch.stack([state[name] for state in states]).mean(0)
-    return merged
+    return merged | _average_crossings(states)
+
+
+def _average_crossings(states: Sequence[State]) -> State:
+    """Return the tensors of each crossing that any fold has. Those of the others count as 0."""
+    means_by_strides: dict[tuple[int, ...], Tensor] = {}
+    for state in states:
+        if "cell_means" in state:
+            strides = tuple(state["cell_strides"][0].tolist())
+            share = state["cell_means"] / len(states)
+            means_by_strides[strides] = means_by_strides.get(strides, 0) + share
+    if not means_by_strides:
+        return {}
+    cell_counts = torch.tensor([len(means) for means in means_by_strides.values()])
+    return {
+        "cell_strides": torch.tensor(list(means_by_strides)),
+        "first_cells": cell_counts.cumsum(0) - cell_counts,
+        "cell_means": torch.cat(list(means_by_strides.values())),
+    }

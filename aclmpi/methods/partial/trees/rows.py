@@ -12,6 +12,7 @@ from aclmpi.engine.data import ClientData
 from aclmpi.methods.partial.blend import BlendShape
 from aclmpi.methods.partial.trees.basis import Basis, choose_basis, intercept_only
 from aclmpi.methods.partial.trees.boosting import FoldRows, Model
+from aclmpi.methods.partial.trees.crossing import cell_strides
 from aclmpi.methods.partial.trees.effects import Layout
 from aclmpi.methods.partial.trees.forest import LAST_BIN, NO_KNOT
 from aclmpi.methods.partial.trees.newton import moved_outputs
@@ -109,14 +110,13 @@ def arrange_rows(
     rows: Rows, inputs: TreeInputs, *, values: Tensor, knots: Tensor, held: Held, min_count: int
 ) -> FoldRows:
     """Return a rank's rows as the model of one fold takes them, given `values_to_bin`."""
-    group_numbers = _group_numbers(inputs)
-    groups = group_numbers[inputs.groups[rows.clients]]
-    knot_counts = np.append((knots < NO_KNOT).sum(1), group_numbers.max())
+    groups = _group_numbers(inputs)[inputs.groups[rows.clients]]
     first_rows = np.cumsum(inputs.row_counts) - inputs.row_counts
     return FoldRows(
         layout=_lay_out(rows, inputs, min_count),
         bins=bin_rows(values, groups, knots),
-        bin_counts=knot_counts + 1,
+        bin_counts=_count_bins(inputs, knots),
+        input_count=len(inputs.columns),
         targets=rows.y,
         is_held=np.isin(rows.folds, held),
         positions=first_rows[rows.clients] + _places_within_clients(rows.clients),
@@ -130,6 +130,8 @@ def part_tensors(model: Model, inputs: TreeInputs, *, knots: Tensor, profiles: T
     def of_outputs(field: str) -> Tensor:
         return torch.from_numpy(np.stack([getattr(each, field) for each in model.effects], -1))
 
+    means = of_outputs("means")
+    code_count = inputs.code_counts.sum()
     tensors = {
         **dict(zip(TREE_TENSORS, model.trees, strict=True)),
         "offsets": torch.from_numpy(inputs.offsets),
@@ -144,8 +146,13 @@ def part_tensors(model: Model, inputs: TreeInputs, *, knots: Tensor, profiles: T
         "own_curves": of_outputs("own"),
         "curve_variances": of_outputs("own_variances"),
         "first_codes": torch.from_numpy(inputs.first_codes),
-        "category_means": of_outputs("means"),
+        "category_means": means[:code_count],
     }
+    if model.crossing:
+        strides = cell_strides(model.crossing, _count_bins(inputs, knots))
+        tensors["cell_strides"] = torch.from_numpy(strides)[None]
+        tensors["first_cells"] = torch.zeros(1, dtype=torch.int64)
+        tensors["cell_means"] = means[code_count:]
     return {
         name: values.to(torch.float32 if values.is_floating_point() else values.dtype, copy=True)
         for name, values in tensors.items()
@@ -175,6 +182,11 @@ def _lay_out(rows: Rows, inputs: TreeInputs, min_count: int) -> Layout:
         column_of_code=np.repeat(np.arange(column_count), inputs.code_counts),
         has_mean=has_mean,
     )
+
+
+def _count_bins(inputs: TreeInputs, knots: Tensor) -> np.ndarray:
+    """Return the number of bins of each column that has knots, and then of the group."""
+    return np.append((knots < NO_KNOT).sum(1), _group_numbers(inputs).max()) + 1
 
 
 def _group_numbers(inputs: TreeInputs) -> Tensor:

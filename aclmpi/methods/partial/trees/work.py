@@ -28,6 +28,8 @@ from aclmpi.seeding import torch_seed
 
 # The first steps only tune the effects. The last refits them on all rows; the others grow trees.
 TUNING_STEPS = 16
+# It looks for a crossing after so many of them.
+STEPS_BEFORE_CROSSING = 2
 # After so many, tuning ends with the first step that does not lower the held-out loss.
 MIN_TUNING_STEPS = 5
 # It stops after so many steps that lowered the held-out loss by less than MIN_FALL in all.
@@ -37,7 +39,7 @@ MIN_FALL_OF_FOLD = 0.2  # of that of all held-out rows, which counts where they 
 # A finished model is a part that has not seen its fold. Under this prefix it also has the tensors
 # that changed when the effects were refitted on all rows.
 REFITTED_PREFIX = "refitted/"
-REFITTED_TENSORS = ("own_curves", "category_means")
+REFITTED_TENSORS = ("own_curves", "category_means", "cell_means")
 
 PROFILES = Label("the means of each client's inputs, in a few directions", Content.STATISTIC)
 OWN_CURVES = Label("each client's own curve", Content.MODEL)
@@ -65,6 +67,7 @@ class TreeWork:
         self.job = job
         self._fold = fold
         self._inputs = inputs
+        self._finds_crossing = recipe.finds_crossing
         self._is_here = is_here
         self._task = data.task
         self._world = world
@@ -130,6 +133,8 @@ class TreeWork:
         return self._bytes
 
     def _tune(self, step: int) -> None:
+        if step == STEPS_BEFORE_CROSSING and self._finds_crossing:
+            self._boosting.add_crossing()
         if self._steps_waited == 0:
             self._boosting.tune()
             if step + 1 >= MIN_TUNING_STEPS:
@@ -153,7 +158,7 @@ class TreeWork:
         self._boosting.refit_on_all_rows()
         refitted = self._part_tensors(self._boosting.model())
         self._finished_model = self._part_tensors(self._best)
-        for name in REFITTED_TENSORS:
+        for name in refitted.keys() & REFITTED_TENSORS:
             self._finished_model[REFITTED_PREFIX + name] = refitted[name]
 
     def _part_tensors(self, model: Model) -> State:
@@ -178,6 +183,8 @@ def _to_state(model: Model) -> State:
     for field in fields(Effects):
         by_output = [getattr(each, field.name) for each in model.effects]
         state[f"effects/{field.name}"] = torch.from_numpy(np.stack(by_output))
+    if model.crossing:
+        state["crossing"] = torch.tensor(model.crossing)
     return state
 
 
@@ -187,7 +194,8 @@ def _from_state(state: State) -> Model:
         Effects(**{name: values[output].numpy() for name, values in by_field.items()})
         for output in range(len(by_field["shared"]))
     ]
-    return Model(trees=Trees(**tensors_under("trees/", state)), effects=effects)
+    crossing = tuple(state["crossing"].tolist()) if "crossing" in state else ()
+    return Model(trees=Trees(**tensors_under("trees/", state)), effects=effects, crossing=crossing)
 
 
 def _model_of_no_client(client: int) -> NoReturn:
