@@ -4,6 +4,9 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+# For `listing`, where the reader is to choose among the items, or to see all of them.
+LONG_LISTING = 20
+
 
 class RunError(Exception):
     """The job cannot go on, for a reason that the message explains."""
@@ -72,7 +75,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(word, valid, n=1)
     if nearest:
         return f"Did you mean '{nearest[0]}'?"
-    return f"Choose from: {listing(valid, 20)}."
+    return f"Choose from: {listing(valid, LONG_LISTING)}."
 
 
 def listing(items: Iterable[object], most: int = 5) -> str:

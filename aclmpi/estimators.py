@@ -36,7 +36,7 @@ from aclmpi.data.names import column_key, unify_yes_and_no, value_key
 from aclmpi.data.partitioning.weighting import count_copies
 from aclmpi.data.table.cells import MISSING, value_as_text
 from aclmpi.distributed.world import World, load_mpi
-from aclmpi.errors import InputError, listing
+from aclmpi.errors import LONG_LISTING, InputError, listing
 from aclmpi.methods.registry import answering
 from aclmpi.plugins import Code
 from aclmpi.storage.stored import StoredRun
@@ -234,7 +234,8 @@ class _Estimator(BaseEstimator):
             return inputs.columns[self.client]
         if self.client not in list(inputs.columns):
             raise InvalidInput(
-                f"client is {self.client!r}, and X has the columns {listing(inputs.columns, 20)}. "
+                f"client is {self.client!r}, and X has the columns "
+                f"{listing(inputs.columns, LONG_LISTING)}. "
                 "Name one of them, or give its position."
             )
         return str(self.client)

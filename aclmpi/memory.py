@@ -47,12 +47,12 @@ def check_room(needed: float, what: str, fix: str, free: int | None = None) -> N
         free = free_bytes()
     if needed > free:
         raise InputError(
-            f"{what} would need about {_amount(needed, math.ceil)} of memory, and "
-            f"{_amount(free, math.floor)} is free. {fix}."
+            f"{what} would need about {describe_bytes(needed)} of memory, and "
+            f"{describe_bytes(free, math.floor)} is free. {fix}."
         )
 
 
-def _amount(size: float, rounding: Callable[[float], int]) -> str:
+def describe_bytes(size: float, rounding: Callable[[float], int] = math.ceil) -> str:
     """Return bytes in words. A need is rounded up and the room down, so they never read alike."""
     if size < GIB:
         return f"{rounding(size / MIB):,} MiB"

@@ -17,13 +17,13 @@ import torch
 from planted import slow_steps
 from reference import job_of, trained, trainer_of
 from scipy.sparse import csr_array
-from support import IN_ROUNDS, largest_difference, set_up, write_clients, write_idx
+from support import IN_ROUNDS, largest_difference, load_federation, set_up, write_clients, write_idx
 
 import aclmpi
 from aclmpi.app.console import Console
 from aclmpi.app.running.preparation import prepare_run
 from aclmpi.config import load_config
-from aclmpi.data.loading import load_federation
+from aclmpi.data.table.numbers import scan_numbers
 from aclmpi.distributed.devices import claim_device, usable_cores
 from aclmpi.distributed.guard import guard
 from aclmpi.distributed.mailbox import mailbox
@@ -181,6 +181,42 @@ def own_share_of_memory(world):
         return found
 
     assert peak(world) < 0.45 * peak(World(world.mpi.COMM_SELF))
+
+
+def _loaded_or_error(data, world):
+    try:
+        return load_federation(data, 0, world)
+    except aclmpi.InputError as error:
+        return str(error.withheld())  # as all ranks have it
+
+
+def tables_in_shares(world):
+    """Each CSV file here, parsed in shares, against one process that parses it whole."""
+    alone = World(world.mpi.COMM_SELF)
+    for path, subject in itertools.product(sorted(Path().glob("*.csv")), [None, "patient"]):
+        keys = {"path": str(path), "label": "outcome", "client": "hospital", "subject": subject}
+        data = load_config({"data": keys}).data
+        whole = _loaded_or_error(data, alone)
+        scanned = []
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("aclmpi.data.table.layouts.MIN_CELLS_FOR_SHARES", 0)
+            patch.setattr(
+                "aclmpi.data.table.columns.scan_numbers",
+                lambda cells, *a, seen=scanned, **k: (
+                    seen.append(len(cells)) or scan_numbers(cells, *a, **k)
+                ),
+            )
+            shared = _loaded_or_error(data, world)
+        if isinstance(whole, str):
+            assert shared == whole
+            if world.is_root:
+                print("refused", path.stem, flush=True)
+            continue
+        assert shared.notes == whole.notes and shared.digests == whole.digests, path
+        assert shared.encoding.reader == whole.encoding.reader, path
+        shared.borrow(np.arange(len(shared.names)))  # which compares the digests again
+        if path.stem in ("plain", "dates"):
+            assert scanned.count(120) <= 1  # the label, for the rows that lack one
 
 
 def shared_cores(world):

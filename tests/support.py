@@ -20,6 +20,8 @@ from safetensors.torch import load_file
 from aclmpi.app.console import Console
 from aclmpi.app.running.preparation import prepare_run
 from aclmpi.config import load_config
+from aclmpi.data.assembly import federate
+from aclmpi.data.loading import load_clients
 from aclmpi.distributed.world import World
 
 # The round methods that reach into the engine. test_round_baselines.py has the others.
@@ -98,6 +100,11 @@ def largest_difference(one, other):
 def set_up(config, *overrides):
     with prepare_run(load_config(config, overrides), World(), Console(False)) as setup:
         yield setup
+
+
+def load_federation(data, seed, world):
+    """The clients as a run has them, without the check of the data."""
+    return federate(load_clients(data, seed, world), data, seed, world, fixed=False)
 
 
 def blobs(rng, size, shift=0, classes=3, width=8, noise=0.7):

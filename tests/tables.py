@@ -5,9 +5,9 @@ import io
 from pathlib import Path
 
 import numpy as np
+from support import load_federation
 
 from aclmpi.config import load_config
-from aclmpi.data.loading import load_federation
 from aclmpi.distributed.world import World
 
 HEADER = ["hospital", "age", "dose", "région", "smoker", "outcome"]

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import ByteSize, Field, model_validator
 
 from aclmpi.config.sources import DATASET, SOURCES, Source, kind_of_source, sources_by_key
 from aclmpi.config.values import (
@@ -70,6 +70,10 @@ class DataConfig(Section):
     evaluate: Annotated[Literal["test", "validation"], Keyword] = "test"
     crop: Count | None = None
     scale: bool = True
+    memory: Annotated[
+        Annotated[ByteSize, Field(ge=2**20)] | None,
+        expecting("a size of 1 MiB or more, with its unit, such as 4 GiB"),
+    ] = None
 
     # For public sets.
     clients: Count = 20

@@ -42,13 +42,15 @@ _LEAF = Source(
 
 SOURCES = {
     "table": Source(module="aclmpi.data.table", keys=_TABLE_KEYS),
-    "images": Source(module="aclmpi.data.images.source", keys=("match_case", "test_share")),
-    "arrays": Source(module="aclmpi.data.sources.arrays", keys=("scale",)),
+    "images": Source(
+        module="aclmpi.data.images.source", keys=("match_case", "test_share", "memory")
+    ),
+    "arrays": Source(module="aclmpi.data.sources.arrays", keys=("scale", "memory")),
     DATASET: Source(
         module="aclmpi.data.sources.datasets",
         keys=(
             *("clients", "split", "samples", "test_samples", "sizes", "min_size", "test_share"),
-            *("label", "client", "text", "ignore", "tokens", "scale"),
+            *("label", "client", "text", "ignore", "tokens", "scale", "memory"),
         ),
         needs_path=False,
         in_python=True,

@@ -3,11 +3,13 @@
 A private run may send few of these values, and is assembled in `privacy/` instead.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from aclmpi.config import DataConfig
+from aclmpi.data.budget import IS_SPOOLED
 from aclmpi.data.clients import Client, LoadedClients, Reader
 from aclmpi.data.common_format import CommonFormat, agree_on_format, check_inputs, collect_sizes
 from aclmpi.data.examples import DIGEST_BYTES, Examples, digest_arrays, digest_client
@@ -17,8 +19,9 @@ from aclmpi.data.features.encoding import Encoding
 from aclmpi.data.federation import Federation
 from aclmpi.data.partitioning.folds import FOLDS, assign_folds
 from aclmpi.data.partitioning.validation import with_validation_data
+from aclmpi.data.spool import Inputs, SpooledInputs, in_blocks
 from aclmpi.distributed.aggregator import Content, Label
-from aclmpi.distributed.moments import pooled_moments
+from aclmpi.distributed.moments import moments_of_blocks
 from aclmpi.distributed.world import World
 from aclmpi.errors import listing
 from aclmpi.seeding import stream
@@ -26,8 +29,6 @@ from aclmpi.tasks.task import Task
 
 # What an example takes beside its inputs: its target, and the number of its client.
 TARGET_AND_CLIENT_BYTES = 16
-# Rows that are compared at a time, so that the usual case of varied inputs is seen at once.
-COMPARED_ROWS = 256
 
 LABEL_COUNTS = Label("each client's training examples of each class or stratum", Content.COUNTS)
 FOLD_SIZES = Label("each client's number of training examples in each fold", Content.SIZES)
@@ -64,12 +65,13 @@ def federate(
     test_sizes = collect_sizes(test, owners, world)
     check_inputs(config, common.shape, test_sizes)
 
-    inputs = train.x[..., : train.x.shape[-1] - count_codes(loaded.reader)]
-    mean, std = _input_scales(inputs, world, already_scaled=loaded.scaled)
+    *outer_axes, stored_width = train.x.shape[1:]
+    width = stored_width - count_codes(loaded.reader)
+    mean, std = _input_scales(train.x, width, world, already_scaled=loaded.scaled)
     encoding = Encoding(
         source=config.source,
         labels=common.labels,
-        shape=list(inputs.shape[1:]),
+        shape=[*outer_axes, width],
         mean=mean.tolist(),
         std=std.tolist(),
         crop=config.crop,
@@ -78,6 +80,7 @@ def federate(
     )
     sample = train.x[sample_rows(train.starts, int(sizes.sum()))]
     input_bytes = max(world.aggregator.collect(INPUT_BYTES, train.x[:1].nbytes))
+    warnings = _warnings(loaded.names, sizes, test_sizes, train.x, world)
     return Federation(
         names=loaded.names,
         owners=owners,
@@ -91,7 +94,7 @@ def federate(
         encoding=encoding,
         example_bytes=input_bytes + TARGET_AND_CLIENT_BYTES,
         usual=find_usual_ranges(sample, encoding, world),
-        notes=loaded.notes + _warnings(loaded.names, sizes, test_sizes, train.x, world),
+        notes=loaded.notes + _spooling_notes(train, test, world) + warnings,
         min_count=min_count,
         mine=mine,
         train=train,
@@ -102,6 +105,7 @@ def federate(
         local_notes=loaded.local_notes,
         read=None if fixed or world.size == 1 else builder.read,
         read_seconds=loaded.read.seconds,
+        held_bytes=loaded.held_bytes,
     )
 
 
@@ -139,13 +143,16 @@ def _count_by_slot(values: np.ndarray, starts: np.ndarray, width: int) -> np.nda
 
 
 def _input_scales(
-    x: np.ndarray, world: World, *, already_scaled: bool
+    x: Inputs, width: int, world: World, *, already_scaled: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the mean and the deviation of each feature or channel, over all ranks."""
-    width = x.shape[-1]
+    """Return the mean and the deviation of the first `width` features or channels of all ranks."""
     if already_scaled:
         return np.zeros(width), np.ones(width)
-    return pooled_moments(x.reshape(-1, width), world).as_float32()
+
+    def read_blocks() -> Iterator[np.ndarray]:
+        return (block[..., :width].reshape(-1, width) for block in in_blocks(x))
+
+    return moments_of_blocks(read_blocks, width, world).as_float32()
 
 
 def _collect_digests(
@@ -161,8 +168,18 @@ def _collect_digests(
     return [row.tobytes().hex() for row in world.aggregator.by_client(DIGESTS, own, owners)]
 
 
+def _spooling_notes(train: Examples, test: Examples, world: World) -> list[str]:
+    is_spooled = any(isinstance(examples.x, SpooledInputs) for examples in (train, test))
+    if not any(world.aggregator.collect(IS_SPOOLED, is_spooled)):
+        return []
+    return [
+        "The examples are too large for data.memory. They wait in a temporary file, and are read "
+        "when they are needed."
+    ]
+
+
 def _warnings(
-    names: list[str], sizes: np.ndarray, test_sizes: np.ndarray, x: np.ndarray, world: World
+    names: list[str], sizes: np.ndarray, test_sizes: np.ndarray, x: Inputs, world: World
 ) -> list[str]:
     """Return notes on data that can be trained on, but is hardly what the user meant."""
     notes = []
@@ -183,12 +200,12 @@ def _warnings(
     return notes
 
 
-def _all_inputs_are_alike(x: np.ndarray, world: World) -> bool:
+def _all_inputs_are_alike(x: Inputs, world: World) -> bool:
     """Return whether the examples on all ranks have one and the same inputs."""
     own: set[bytes | None] = set()  # stays empty on a rank without examples
     if len(x):
-        blocks = (x[start : start + COMPARED_ROWS] for start in range(0, len(x), COMPARED_ROWS))
-        varied = any((block != x[0]).any() for block in blocks)
-        own.add(None if varied else digest_arrays(x[:1]))
+        first = np.asarray(x[:1])
+        varied = any((block != first).any() for block in in_blocks(x))
+        own.add(None if varied else digest_arrays(first))
     everyones = set().union(*world.aggregator.collect(SOLE_INPUT, own))
     return len(everyones) == 1 and None not in everyones

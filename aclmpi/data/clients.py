@@ -3,6 +3,7 @@
 A source is a module with the two functions of `SourceModule`, and a line in `config/sources.py`.
 """
 
+import math
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
@@ -12,10 +13,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from aclmpi.config import DataConfig
+from aclmpi.data.budget import MemoryBudget
 from aclmpi.data.checking.rows import ReadRows
 from aclmpi.data.features.encoding import Encoding, NewData
 from aclmpi.data.partitioning.cross_validation import Fold
 from aclmpi.data.schema import Range, Schema
+from aclmpi.data.spool import Inputs
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
 from aclmpi.models.backbones import Framing
@@ -67,6 +70,8 @@ class SourceOverrides:
     # In place of the source's own split. Only a source that learns from its training examples,
     # such as a vocabulary, need apply it, and then says so by `LoadedClients.follows_fold`.
     fold: Fold | None = None
+    # A source that takes `data.memory` passes all the inputs that it reads through this.
+    budget: MemoryBudget = field(default_factory=MemoryBudget)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,9 +82,9 @@ class Client:
     time to an event is a row of two: the time, and 1 if the event happened then.
     """
 
-    x_train: np.ndarray
+    x_train: Inputs
     y_train: np.ndarray
-    x_test: np.ndarray
+    x_test: Inputs
     y_test: np.ndarray
     # With `data.subject`, a number for each example that all of a subject's examples share, by
     # which every split keeps them together. See table/subjects.py.
@@ -90,7 +95,7 @@ class Client:
     test_shares: np.ndarray | None = None
 
     @classmethod
-    def from_split(cls, x: np.ndarray, y: np.ndarray, is_test: np.ndarray) -> "Client":
+    def from_split(cls, x: Inputs, y: np.ndarray, is_test: np.ndarray) -> "Client":
         """Return the client that is tested on the masked examples, and trains on the others."""
         return cls(x_train=x[~is_test], y_train=y[~is_test], x_test=x[is_test], y_test=y[is_test])
 
@@ -152,6 +157,7 @@ class LoadedClients:
     split_fingerprint: str | None = None
     tested: list[TestOrigin] = field(default_factory=list)  # of this rank's test examples
     read_rows: ReadRows | None = None  # for the check, where examples do not show the columns
+    held_bytes: float = math.inf  # the most of its inputs that this rank keeps in memory
 
     def numbers_on(self, rank: int) -> np.ndarray:
         """Return the numbers of the clients that a rank has loaded."""

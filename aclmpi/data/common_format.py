@@ -11,6 +11,7 @@ from aclmpi.config import DataConfig
 from aclmpi.data.clients import Client, LoadedClients
 from aclmpi.data.examples import Examples, concatenate_examples
 from aclmpi.data.features.vocabulary import name_frequent
+from aclmpi.data.spool import Inputs
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
@@ -41,7 +42,7 @@ class CommonFormat:
         """Return the second part of `join_clients` alone."""
         return self._join([own.x_test for own in clients], [own.y_test for own in clients])
 
-    def _join(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Examples:
+    def _join(self, inputs: list[Inputs], targets: list[np.ndarray]) -> Examples:
         examples = concatenate_examples(
             inputs, targets, input_shape=self.shape, target_shape=self.target_shape
         )

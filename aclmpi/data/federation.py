@@ -1,5 +1,6 @@
 """What every rank knows of all clients, and the examples of its own."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -59,6 +60,7 @@ class Federation:
     # Reads the training and test examples of further clients. None where nothing can move.
     read: Callable[[np.ndarray], tuple[Examples, Examples]] | None
     read_seconds: float  # that this rank took to read its own clients
+    held_bytes: float = math.inf  # the most of its inputs that this rank keeps in memory
 
     @property
     def shown_sizes(self) -> np.ndarray:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import cast
 
 from aclmpi.config import DataConfig
-from aclmpi.data.assembly import federate
+from aclmpi.data.budget import MemoryBudget, choose_budget
 from aclmpi.data.clients import LoadedClients, NewInput, SourceModule, SourceOverrides
 from aclmpi.data.expected import check_expected_clients
 from aclmpi.data.features.backbone import Backbone
@@ -18,28 +18,11 @@ from aclmpi.data.features.extraction import (
     with_image_features,
     with_tuned_backbone,
 )
-from aclmpi.data.federation import Federation
 from aclmpi.data.partitioning.cross_validation import HOLDS_NOTHING_OUT, Fold
 from aclmpi.data.partitioning.resplitting import split_by_fold
 from aclmpi.data.schema import Schema
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError, listing
-
-
-def load_federation(
-    config: DataConfig,
-    seed: int,
-    world: World,
-    *,
-    fixed: bool = False,
-    backbone: Backbone | None = None,
-) -> Federation:
-    """Return the federation, with this rank's own clients in it. Every rank must call it.
-
-    If `fixed`, no rank can borrow another's clients.
-    """
-    loaded = load_clients(config, seed, world, backbone=backbone)
-    return federate(loaded, config, seed, world, fixed=fixed)
 
 
 def load_clients(
@@ -67,6 +50,7 @@ def load_clients(
         private=private,
         guards_rows=guards_rows,
         fold=fold,
+        budget=MemoryBudget() if private else choose_budget(config, world),
     )
     if backbone:
         # Other ranks may see the cache, so guarded examples' features stay out of it.
@@ -74,6 +58,7 @@ def load_clients(
         backbone.isolates_texts = private
 
     loaded = _import_source(config).load(config, seed, world, overrides)
+    loaded = replace(loaded, held_bytes=overrides.budget.held_bytes)
     check_expected_clients(loaded.names, config)
     if fold and not loaded.follows_fold:
         # Simulated clients may share the rows of a test set.

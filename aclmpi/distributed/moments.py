@@ -4,7 +4,7 @@ The last digits of a sum depend on the order of its terms, and so on the rank co
 to read the result therefore round it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -61,21 +61,31 @@ class Moments:
 def pooled_moments(values: np.ndarray, world: World) -> Moments:
     """Return the moments of all ranks' `values`, of shape (rows, columns). Every rank must call it.
 
-    It takes two passes, so that a large mean costs no precision, and works in blocks, so that
-    the values are never copied whole to float64.
+    It works in blocks, so that the values are never copied whole to float64.
     """
     column_count = values.shape[1]
     block_rows = max(1, BLOCK_VALUES // column_count)
     blocks = [values[start : start + block_rows] for start in range(0, len(values), block_rows)]
-    count = int(world.aggregator.sum(VALUE_COUNT, np.array([len(values)]))[0])
+    return moments_of_blocks(lambda: blocks, column_count, world)
 
+
+def moments_of_blocks(
+    read_blocks: Callable[[], Iterable[np.ndarray]], column_count: int, world: World
+) -> Moments:
+    """Return what `pooled_moments` does, of values that come some rows at a time.
+
+    It takes two passes, so that a large mean costs no precision. Every rank must call it.
+    """
+    own_count = 0
     sums = np.zeros(column_count)
-    for block in blocks:
+    for block in read_blocks():
+        own_count += len(block)
         sums += block.sum(0, dtype=np.float64)
+    count = int(world.aggregator.sum(VALUE_COUNT, np.array([own_count]))[0])
     mean = world.aggregator.sum(COLUMN_SUMS, sums) / max(count, 1)
 
     squares = np.zeros(column_count)
-    for block in blocks:
+    for block in read_blocks():
         squares += np.square(block - mean).sum(0)
     std = np.sqrt(world.aggregator.sum(COLUMN_SUMS, squares) / max(count, 1))
     return Moments(count, mean, std)

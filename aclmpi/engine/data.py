@@ -1,5 +1,7 @@
 """The examples that a rank holds, on its device."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
@@ -10,6 +12,8 @@ from torch import Tensor, nn
 from aclmpi.data.federation import Examples, Federation
 from aclmpi.data.images.augmentation import Augmentation
 from aclmpi.data.partitioning.folds import Held
+from aclmpi.data.spool import SpooledInputs
+from aclmpi.engine.inputs import InputRows, open_inputs
 from aclmpi.models.personal import InputOptions, Personal, input_options
 from aclmpi.privacy.vault import Vault
 from aclmpi.tasks.plugged import Loss
@@ -25,15 +29,15 @@ NOT_HELD = 2**62
 class DeviceExamples:
     """The training or the test examples of a rank's clients, client after client."""
 
-    x: Tensor  # as stored, and not yet prepared for a model
+    x: InputRows  # as stored, and not yet prepared for a model
+    values_each: int  # in one example's input
     y: Tensor
     slots: Tensor  # each example's client, by its place in `Federation.mine`
     first: np.ndarray  # for each of the run's clients, its first row
 
-    @property
-    def values_each(self) -> int:
-        """The number of values in one example's input."""
-        return self.x.shape[1:].numel()
+    def ranges(self, clients: Sequence[int], sizes: np.ndarray) -> list[range]:
+        """Return the rows of each of `clients`. `sizes` has those of all the run's clients."""
+        return [range(self.first[client], self.first[client] + sizes[client]) for client in clients]
 
     def rows(self, clients: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """Return the first `sizes` rows of each of `clients`, in one array."""
@@ -77,6 +81,11 @@ class ClientData:
         if augment:
             self.draws += augment.draws
         self._upload()
+
+    @property
+    def is_spooled(self) -> bool:
+        """Whether the training inputs are read as they are needed."""
+        return isinstance(self.federation.train.x, SpooledInputs)
 
     def with_federation(self, federation: Federation) -> "ClientData":
         """Return the data of other clients, which are prepared and trained on as these are."""
@@ -127,7 +136,7 @@ class ClientData:
         **options: Unpack[InputOptions],
     ) -> Tensor:
         """Return the prepared inputs of some rows of `train` or `test`, and perhaps their codes."""
-        return self.prepare(part.x.index_select(0, rows), draws, **options)
+        return self.prepare(part.x.take(rows), draws, **options)
 
     def outputs(
         self, model: nn.Module, part: DeviceExamples, rows: Tensor, draws: Tensor | None = None
@@ -192,7 +201,8 @@ class ClientData:
         first = np.full(len(self.federation.names), NOT_HELD)
         first[self.federation.mine] = examples.starts[:-1]
         return DeviceExamples(
-            x=self.on_device(examples.x),
+            x=open_inputs(examples.x, self.device, held_bytes=self.federation.held_bytes),
+            values_each=math.prod(examples.x.shape[1:]),
             y=self.on_device(examples.y),
             slots=self.on_device(_slots(examples)),
             first=first,

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from aclmpi.config import Config, MethodEntry, ModelConfig, differences
 from aclmpi.config.schema import PlanConfig
-from aclmpi.errors import InputError, listing
+from aclmpi.errors import LONG_LISTING, InputError, listing
 from aclmpi.methods.method import Needs
 from aclmpi.methods.partial.registry import MEMBERS
 from aclmpi.methods.registry import METHODS, method_of, needs_of
@@ -14,7 +14,6 @@ from aclmpi.tasks.registry import check_task
 MAX_PLANNED_CLIENTS = 12_000
 MAX_SOLVED_CLIENTS = 500
 MAX_SUMMARY_CELLS = 250_000
-MAX_LISTED = 20
 # A method's further jobs and outputs are named after it, with one of these or a member's key.
 RESERVED_SUFFIXES = ("base", "global", *MEMBERS)
 
@@ -116,8 +115,8 @@ def _note_unread(config: Config, changed: list[str]) -> list[str]:
     keys = [key for key in changed if key not in read]
     if not keys:
         return []
-    methods = listing(config.methods, MAX_LISTED)
-    return [f"No effect, since {methods} never read them: {listing(keys, MAX_LISTED)}."]
+    methods = listing(config.methods, LONG_LISTING)
+    return [f"No effect, since {methods} never read them: {listing(keys, LONG_LISTING)}."]
 
 
 def _unread_training_keys(config: Config) -> set[str]:

@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from aclmpi.config import Config, TrainConfig
-from aclmpi.errors import InputError, listing
+from aclmpi.errors import LONG_LISTING, InputError, listing
 from aclmpi.methods.registry import METHODS, method_of, needs_of
 from aclmpi.plugins import brief
 from aclmpi.privacy.budget import Uses
@@ -13,7 +13,6 @@ from aclmpi.privacy.clipping import PerExample
 from aclmpi.tasks.task import Task
 
 MAX_PLANNED_CLIENTS = 1000
-MAX_LISTED = 20
 UNPROTECTED = "would send or store what no noise protects"
 MOVES_CLIENTS = "train.placement: auto would let other ranks read a client"
 
@@ -60,7 +59,7 @@ def _check_privacy(config: Config, unit: str) -> None:
         fit = [name for name, method in METHODS.items() if method.private == unit]
         raise InputError(
             f"{listing(unfit)} cannot be made private with unit '{unit}'. "
-            f"Use: {listing(fit, MAX_LISTED)}."
+            f"Use: {listing(fit, LONG_LISTING)}."
         )
     problem = _unprotected_setting(config) or _unsupported_setting(config, unit)
     if problem:
@@ -95,6 +94,8 @@ def _unsupported_setting(config: Config, unit: str) -> str | None:
         return "data.expect would store which clients took part, which unit 'client' hides"
     if config.data.evaluate != "test":
         return "data.evaluate: validation would expose training examples"
+    if config.data.memory:
+        return "data.memory is not there, since the vault holds all rows in memory"
     if config.fed.alignment.path:
         return "fed.alignment.path is for FedHeNN, which cannot be private"
     if train.label_prior and unit != "example":

@@ -140,7 +140,8 @@ class Sealing:
 
     def _guarded(self, examples: Examples, shares: np.ndarray, device: torch.device) -> GuardedRows:
         sizes = self._own_sizes(examples)
-        return GuardedRows(x=examples.x, y=examples.y, shares=shares, sizes=sizes, device=device)
+        x = np.asarray(examples.x)
+        return GuardedRows(x=x, y=examples.y, shares=shares, sizes=sizes, device=device)
 
     def _with_scales_from_data(
         self, encoding: Encoding, loaded: LoadedClients, world: World
@@ -151,7 +152,8 @@ class Sealing:
         mean, std = np.array([encoding.mean, encoding.std])
         width = len(measured)
         if measured.any():
-            inputs = [x[..., :width][..., measured].reshape(-1, measured.sum()) for x, _ in clients]
+            stored = [np.asarray(x)[..., :width] for x, _ in clients]
+            inputs = [x[..., measured].reshape(-1, measured.sum()) for x in stored]
             moments = moments_without_sizes(inputs, measured.sum(), world)
             mean[:width][measured], std[:width][measured] = moments.as_float32()
         task = loaded.task.from_public_targets([y for _, y in clients], encoding.labels, world)

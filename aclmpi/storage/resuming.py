@@ -13,6 +13,7 @@ from aclmpi.storage.folder import RunFolder
 FREE_ON_RESUME = (
     "data.path",
     "data.expect",
+    "data.memory",
     "fed.alignment.path",
     "train.device",
     "train.overlap",
@@ -54,7 +55,7 @@ def backbone_follows_library(folder: RunFolder) -> bool:
     if not folder.has(layout.RECORD):
         return True
     backbone = folder.read(layout.RECORD)["encoding"]["reader"].get("backbone")
-    return backbone is None or backbone.get("follows_library", False)
+    return backbone is None or backbone["follows_library"]
 
 
 def check_same_run(folder: RunFolder, command: str, config: Config, data: Record) -> None:

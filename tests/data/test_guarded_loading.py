@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support import save_client, write_leaf
+from support import load_federation, save_client, write_leaf
 
 from aclmpi import InputError
 from aclmpi.config import load_config
 from aclmpi.data.clients import Client
 from aclmpi.data.features.extraction import find_pixel_levels
 from aclmpi.data.features.vocabulary import Vocabulary, learn_client_vocabulary
-from aclmpi.data.loading import load_clients, load_federation
+from aclmpi.data.loading import load_clients
 from aclmpi.data.partitioning import secret_split
 from aclmpi.data.schema import Schema
 from aclmpi.data.sources.reading import decode_without_guessing

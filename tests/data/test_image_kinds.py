@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image
+from support import load_federation
 
 import aclmpi
 from aclmpi.config import load_config
-from aclmpi.data.loading import load_federation
 from aclmpi.distributed.world import World
 
 DATA = {"source": "images", "path": "scans", "image_size": 8}

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ACLMPI, execute, largest_difference, save_config, write_leaf
+from support import ACLMPI, execute, largest_difference, load_federation, save_config, write_leaf
 
 import aclmpi
 from aclmpi.config import load_config
-from aclmpi.data.loading import load_federation
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
 

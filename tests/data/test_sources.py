@@ -12,12 +12,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torchvision
-from support import blobs, save_client, set_up, write_idx
+from support import blobs, load_federation, save_client, set_up, write_idx
 
 import aclmpi
 from aclmpi import InputError
 from aclmpi.config import load_config
-from aclmpi.data.loading import load_federation
 from aclmpi.data.sources import catalogue
 from aclmpi.distributed.world import World
 

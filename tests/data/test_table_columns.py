@@ -9,12 +9,11 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
-from support import ACLMPI, execute, save_config
+from support import ACLMPI, execute, load_federation, save_config
 
 import aclmpi
 from aclmpi import InputError
 from aclmpi.config import DataConfig
-from aclmpi.data.loading import load_federation
 from aclmpi.data.table.dates import DAY_FIRST, MONTH_FIRST, scan_dates
 from aclmpi.distributed.world import World
 

@@ -18,7 +18,7 @@ from aclmpi.config import Config, load_config
 from aclmpi.distributed.launch import find_mpirun, launcher
 from aclmpi.distributed.signals import StopRequests
 from aclmpi.distributed.world import World
-from aclmpi.errors import InputError, RunError, listing
+from aclmpi.errors import LONG_LISTING, InputError, RunError, listing
 
 if TYPE_CHECKING:
     from aclmpi.app.study.definition import Experiment, Study
@@ -166,7 +166,7 @@ def scale_command(args: Namespace, context: CommandContext) -> None:
     if not world.is_root:
         return
 
-    methods = listing(config.methods, 20)
+    methods = listing(config.methods, LONG_LISTING)
     console.say(f"Training {methods}, with {scaling.threads} thread(s) a rank:")
     console.show_table(scaling_table(scaling_rows(scaling.points)))
     if scaling.network:

@@ -19,6 +19,7 @@ from aclmpi.app.estimating.projection import (
     project_compressed,
 )
 from aclmpi.app.running.preparation import Setup
+from aclmpi.data.spool import SpooledInputs
 from aclmpi.engine.scheduling.costs import Costs
 from aclmpi.engine.scheduling.measuring import measure
 from aclmpi.engine.scheduling.workload import Workload
@@ -88,7 +89,8 @@ def _measure(setup: Setup, workload: Workload, seconds_before: float) -> _Measur
         torch.set_num_threads(threads)
 
     federation = setup.data.federation
-    data_bytes = federation.train.x.nbytes + federation.test.x.nbytes
+    parts = (federation.train.x, federation.test.x)
+    data_bytes = sum(x.nbytes for x in parts if not isinstance(x, SpooledInputs))
     return _Measurements(
         threads=threads,
         costs=costs,

@@ -5,6 +5,7 @@ attempt trained, with nothing of any test example in its checkpoints.
 """
 
 import copy
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from aclmpi.app.running.preparation import Setup
 from aclmpi.app.serving.group_models import PartlyPooledModel
 from aclmpi.app.serving.inference import Inference, call_model
+from aclmpi.data.spool import Inputs
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.models.alone import OwnRegressions
 from aclmpi.models.assignment import channels_last
@@ -93,18 +95,18 @@ class HandedModel:
             module = _with_state(setup.architectures.templates[architecture], state)
         self._module = module.to(setup.data.device).eval()
 
-    def outputs(self, client: int, x: Tensor) -> Tensor:
+    def outputs(self, client: int, x: Inputs) -> Tensor:
         """Return the outputs for some of a client's examples as stored, with its label prior."""
         device = self._data.device
         place = int(np.searchsorted(self.clients, client))
 
         def batch_outputs(rows: Tensor) -> Tensor:
-            stored = x[rows.to(x.device)].to(device)
+            stored = self._data.on_device(np.asarray(x[rows.cpu().numpy()]))
             inputs = self._inference.prepare(stored, **input_options(self._module))
             return call_model(self._module, inputs, torch.full_like(rows, place)).float()
 
         rows = torch.arange(len(x), device=device)
-        outputs = in_batches(self._module, rows, x.shape[1:].numel(), batch_outputs)
+        outputs = in_batches(self._module, rows, math.prod(x.shape[1:]), batch_outputs)
         if not self._label_prior:
             return outputs
         offsets = self._data.task.offsets(self._data.federation.prior_counts[client])
@@ -137,7 +139,7 @@ class HandedMethod:
             (rows,) = torch.nonzero(clients == client, as_tuple=True)
             batches = [rows] if self._setup.architectures.built_in else rows.split(1)
             for batch in batches:
-                outputs[batch] = model.outputs(client, x[batch])
+                outputs[batch] = model.outputs(client, x[batch].cpu().numpy())
         return outputs
 
     def _model_of(self, client: int) -> HandedModel:

@@ -112,7 +112,7 @@ def _client_records(
     task, federation = setup.data.task, setup.data.federation
     client = int(federation.mine[slot])
     x, y = federation.test.of(slot)
-    outputs = model.outputs(client, torch.from_numpy(x))
+    outputs = model.outputs(client, x)
     records = task.records(outputs, torch.from_numpy(y).to(outputs.device))
     margins = np.full(len(x), margin)
     if spread:

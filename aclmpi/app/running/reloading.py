@@ -189,7 +189,7 @@ def _replay_test_rows(
     x, y = federation.test.of(slot)
     assigned = served.client_model(federation.names[client], method)
     model = served.load_model(method, assigned.number)
-    outputs, steady = _served_outputs(served, model, assigned, x[:MAX_ROWS])
+    outputs, steady = _served_outputs(served, model, assigned, np.asarray(x[:MAX_ROWS]))
     records = served.task.records(outputs, torch.from_numpy(y[:MAX_ROWS])).numpy()
 
     first_row = int(federation.test_sizes[:client].sum())
@@ -223,7 +223,7 @@ def _replay_made_up_rows(
         number=assigned.number,
         model=model,
         found=outputs.numpy(),
-        expected=handed.outputs(client, torch.from_numpy(x)).cpu().numpy(),
+        expected=handed.outputs(client, x).cpu().numpy(),
         steady=steady,
     )
 

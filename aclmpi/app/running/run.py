@@ -34,7 +34,7 @@ from aclmpi.engine.recording.progress import PHASES, Progress
 from aclmpi.engine.recording.recorder import Recorder
 from aclmpi.engine.scheduling.workload import Workload
 from aclmpi.engine.training import train
-from aclmpi.errors import InputError, listing
+from aclmpi.errors import LONG_LISTING, InputError, listing
 from aclmpi.methods.partial.pooling import PartialPooling, split_plans
 from aclmpi.methods.registry import owner_of
 from aclmpi.planning.plan import Plan, load_plans
@@ -44,8 +44,6 @@ from aclmpi.storage.claiming import claim_folder
 from aclmpi.storage.folder import RunFolder
 from aclmpi.storage.resuming import check_same_run
 from aclmpi.storage.stored import StoredRun
-
-MAX_LISTED = 20
 
 
 def run(
@@ -117,7 +115,7 @@ def _add_methods(setup: Setup, folder: RunFolder, addition: Addition, attempt: _
     for note in addition.notes:
         setup.data.federation.notes.append(note)
         attempt.console.say(note)
-    attempt.console.say(f"Adding {listing(addition.lacking, MAX_LISTED)} to {folder.path}.")
+    attempt.console.say(f"Adding {listing(addition.lacking, LONG_LISTING)} to {folder.path}.")
 
     kept = None
     with world.agreement():

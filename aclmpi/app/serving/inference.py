@@ -1,5 +1,6 @@
 """Running a trained model on examples as a source gives them."""
 
+import math
 from dataclasses import dataclass
 from typing import Unpack
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from aclmpi.data.features.encoding import Encoding
+from aclmpi.data.spool import Inputs
 from aclmpi.models.inference import in_batches
 from aclmpi.models.personal import InputOptions, Personal, input_options
 
@@ -23,12 +25,12 @@ class Inference:
         """Return stored examples as a model takes them: cropped and standardised."""
         return self.encoding.prepare(x, channels_last=self.channels_last, **options)
 
-    def inputs(self, x: np.ndarray, rows: Tensor, **options: Unpack[InputOptions]) -> Tensor:
+    def inputs(self, x: Inputs, rows: Tensor, **options: Unpack[InputOptions]) -> Tensor:
         """Return these `rows` of the examples `x` as a model takes them."""
-        return self.prepare(torch.from_numpy(x[rows.numpy()]), **options)
+        return self.prepare(torch.from_numpy(np.asarray(x[rows.numpy()])), **options)
 
     def outputs(
-        self, model: nn.Module, x: np.ndarray, rows: Tensor, places: Tensor | None = None
+        self, model: nn.Module, x: Inputs, rows: Tensor, places: Tensor | None = None
     ) -> Tensor:
         """Return a model's outputs for these `rows` of the examples `x`.
 
@@ -41,7 +43,7 @@ class Inference:
             inputs = self.inputs(x, batch, **input_options(model))
             return call_model(model, inputs, batch_places)
 
-        return in_batches(model, rows, x[0].size, batch_outputs)
+        return in_batches(model, rows, math.prod(x.shape[1:]), batch_outputs)
 
 
 def call_model(model: nn.Module, x: Tensor, places: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from aclmpi.app.serving.served_run import ClientModel, ServedRun
 from aclmpi.app.serving.spreads import client_sizes, row_spreads
+from aclmpi.data.spool import Inputs
 
 # The number in the `ClientModel` of a client that the run does not know.
 NO_MODEL = -1
@@ -25,7 +26,7 @@ class RowOutputs(NamedTuple):
 def compute_outputs(
     served: ServedRun,
     method: str,
-    x: np.ndarray,
+    x: Inputs,
     *,
     clients: Sequence[str | None],
     client_of_row: np.ndarray,
@@ -84,7 +85,7 @@ def _clients_by_module(models: list[ClientModel]) -> list[list[int]]:
     return [groups[number] for number in sorted(groups)] + alone
 
 
-def _shared_outputs(served: ServedRun, method: str, x: np.ndarray, rows: Tensor) -> Tensor:
+def _shared_outputs(served: ServedRun, method: str, x: Inputs, rows: Tensor) -> Tensor:
     """Return outputs for a client of which nothing is known: all models', by their examples."""
     run = served.run
     model_of_client = run.model_files(method)

@@ -6,11 +6,12 @@ import numpy as np
 from torch import Tensor
 
 from aclmpi.app.serving.served_run import ServedRun
+from aclmpi.data.spool import Inputs
 from aclmpi.methods.intervals.spread import read_spread
 
 
 def row_spreads(
-    served: ServedRun, method: str, x: np.ndarray, outputs: Tensor, sizes: np.ndarray | int
+    served: ServedRun, method: str, x: Inputs, outputs: Tensor, sizes: np.ndarray | int
 ) -> np.ndarray:
     """Return the spread of each row of `x`, whose clients have these `sizes`; or else 1."""
     spread = read_spread(served.run, method)

@@ -20,6 +20,7 @@ from aclmpi.data.common_format import (
 from aclmpi.data.loading import load_clients
 from aclmpi.data.names import value_key
 from aclmpi.data.partitioning.cross_validation import Fold
+from aclmpi.data.spool import Inputs
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
@@ -34,7 +35,7 @@ NO_LINE = 0
 class HeldOut:
     """The examples that a fold scores on this rank, client after client."""
 
-    x: np.ndarray
+    x: Inputs
     y: np.ndarray  # classes by their number; other targets as the user has them
     clients: np.ndarray  # each example's, by its number among all clients
     subjects: np.ndarray  # each example's split key, or NaN without `data.subject`

@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from aclmpi.config import DataConfig
+from aclmpi.data.budget import IS_SPOOLED
 from aclmpi.data.checking.check import DataCheck, check_rows
 from aclmpi.data.checking.hashing import hash_bytes
 from aclmpi.data.checking.rows import CheckedRows, Column, outcome_columns
 from aclmpi.data.checking.sharing import Sharing
 from aclmpi.data.clients import LoadedClients
 from aclmpi.data.names import natural_order
+from aclmpi.data.spool import SpooledInputs
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
 
@@ -54,12 +56,14 @@ def _rows_of_examples(
     shape = max(shapes, default=())
     are_columns = len(shapes) == len(shape) == 1 and shape[0] <= MAX_INPUTS_AS_COLUMNS
     may_be_tokens = config.has_text or not config.scale
-    if are_columns and not may_be_tokens and "backbone" not in loaded.reader:
+    is_spooled = any(isinstance(x, SpooledInputs) for x in inputs)
+    fit_in_memory = not any(world.aggregator.collect(IS_SPOOLED, is_spooled))
+    if are_columns and fit_in_memory and not may_be_tokens and "backbone" not in loaded.reader:
         joined = np.concatenate([np.zeros((0, *shape)), *inputs])
         columns = [Column(name=f"input {n}", values=values) for n, values in enumerate(joined.T)]
         return replace(rows, features=columns)
-    hashes = [hash_bytes(example.tobytes()) for x in inputs for example in x]
-    return replace(rows, contents=[np.array(hashes, np.uint64)])
+    hashes = (hash_bytes(example.tobytes()) for x in inputs for example in x)
+    return replace(rows, contents=[np.fromiter(hashes, np.uint64)])
 
 
 def _read_outcome(targets: list[np.ndarray], loaded: LoadedClients, world: World) -> list[Column]:

@@ -63,7 +63,7 @@ class Backbone:
         self.seconds = 0.0
 
         name = stored["name"]
-        follows_library = stored.get("follows_library", False)
+        follows_library = stored["follows_library"]
         advice = f"It must be a model for {stored['takes']}, of that size, in safetensors files."
         # Building a network draws random weights, which must not move the run's own stream.
         with blamed(f"The backbone {name}", advice), torch.random.fork_rng([]):

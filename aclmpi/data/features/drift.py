@@ -11,6 +11,7 @@ import numpy as np
 
 from aclmpi.data.features.columns import Feature
 from aclmpi.data.features.encoding import Encoding
+from aclmpi.data.spool import Inputs, in_blocks
 from aclmpi.distributed.quantiles import quantiles
 from aclmpi.distributed.world import World
 
@@ -20,7 +21,6 @@ SAMPLE_SIZE = 20_000
 MAX_COLUMNS = 256
 # The name of the measure that is an example's mean absolute input.
 OVERALL_SIZE = "the size of the inputs"
-BLOCK_VALUES = 2**22
 SMALL_QUANTILE = 0.02
 # Of a step of rounding. A value that is only this far past a step is float32's doing.
 ROUNDING_SLACK = 1e-4
@@ -59,7 +59,7 @@ def sample_rows(starts: np.ndarray, total: int) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.int64), *rows_by_client])
 
 
-def find_usual_ranges(x: np.ndarray, encoding: Encoding, world: World) -> dict[str, list[float]]:
+def find_usual_ranges(x: Inputs, encoding: Encoding, world: World) -> dict[str, list[float]]:
     """Return each measure's `UsualRange` over all ranks' examples. Every rank must call it."""
     measures = _measure(x, encoding)
     if not measures:
@@ -167,19 +167,17 @@ def _past_the_end(values: np.ndarray, usual: UsualRange, feature: Feature) -> np
     return (beyond > CLEARLY_OUTSIDE) & has_no_tails
 
 
-def _measure(x: np.ndarray, encoding: Encoding) -> dict[str, np.ndarray]:
+def _measure(x: Inputs, encoding: Encoding) -> dict[str, np.ndarray]:
     """Return, by name, each measure's value for each example, in the user's units."""
     if "features" in encoding.reader:
-        return _numeric_columns(x, encoding)
+        return _numeric_columns(np.asarray(x), encoding)
     if encoding.text or "backbone" in encoding.reader:
         return {}
 
-    flat = x.reshape(len(x), int(np.prod(encoding.shape)))
-    blocks = np.array_split(flat, flat.size // BLOCK_VALUES + 1)  # as floats, all might not fit
-    sizes = [np.abs(block, dtype=float).mean(1) for block in blocks]
-    measures = {OVERALL_SIZE: np.concatenate(sizes)}
+    sizes = [np.abs(block.reshape(len(block), -1), dtype=float).mean(1) for block in in_blocks(x)]
+    measures = {OVERALL_SIZE: np.concatenate([np.zeros(0), *sizes])}
     if x.ndim == 2 and x.shape[1] <= MAX_COLUMNS:
-        for index, column in enumerate(x.T):
+        for index, column in enumerate(np.asarray(x).T):
             measures[f"input {index}"] = column
     return measures
 

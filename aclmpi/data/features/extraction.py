@@ -1,5 +1,6 @@
 """Replacing loaded clients' images by a backbone's features. A source does so for its texts."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from aclmpi.data.clients import Client, LoadedClients
 from aclmpi.data.features.backbone import Backbone
 from aclmpi.data.home import data_home
 from aclmpi.data.schema import Range
+from aclmpi.data.spool import in_blocks
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
@@ -16,6 +18,8 @@ from aclmpi.errors import InputError
 # Pixels are taken to run up to 255 only if the brightest is at least this.
 MIN_BYTE_PEAK = 64
 COARSE_BITS = 3
+# A backbone computes equal images once, among so many.
+MAX_IMAGES_AT_ONCE = 2**20
 
 PIXEL_RANGE = Label("the darkest and the brightest pixel", Content.SCHEMA)
 IMAGE_SHAPE = Label("the shape of an image", Content.PUBLIC)
@@ -29,10 +33,12 @@ def find_pixel_levels(clients: list[Client], world: World, *, coarse: bool = Fal
     They are 0 and 1, or 0 and 255, where the training images suit those, and else their extremes.
     If `coarse`, those are rounded outwards before they are sent, so they are no image's own.
     """
-    images = [client.x_train for client in clients if len(client.x_train)]
-    own_low = min((float(x.min()) for x in images), default=np.inf)
-    own_high = max((float(x.max()) for x in images), default=-np.inf)
-    if coarse and images:
+    own_low, own_high = np.inf, -np.inf
+    for client in clients:
+        for block in in_blocks(client.x_train):
+            own_low = min(own_low, float(block.min()))
+            own_high = max(own_high, float(block.max()))
+    if coarse and own_low <= own_high:
         own_low = -_round_up(-own_low)
         own_high = _round_up(own_high)
     negated_low, high = world.aggregator.max(PIXEL_RANGE, np.array([-own_low, own_high])).tolist()
@@ -54,7 +60,13 @@ def with_image_features(loaded: LoadedClients, backbone: Backbone, world: World)
 
     # All go through the network together, so that small clients still fill its batches.
     parts = [x for client in loaded.clients for x in (client.x_train, client.x_test)]
-    features = backbone.encode([image for x in parts for image in x])
+    images = itertools.chain.from_iterable(parts)
+    image_bytes = max((x[:1].nbytes for x in parts), default=0)
+    at_once = int(np.clip(loaded.held_bytes / max(image_bytes, 1), 1, MAX_IMAGES_AT_ONCE))
+    blocks = [np.zeros((0, backbone.length), np.float32)]
+    while some := list(itertools.islice(images, at_once)):
+        blocks.append(backbone.encode(some))
+    features = np.concatenate(blocks)
     clients = []
     start = 0
     for client in loaded.clients:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from aclmpi.config import DataConfig
+from aclmpi.data.budget import MemoryBudget
 from aclmpi.data.clients import Client, LoadedClients, Reader, SourceOverrides, TestOrigin
 from aclmpi.data.common_format import check_classes_are_named
 from aclmpi.data.features.encoding import Encoding, NewData
@@ -30,17 +31,16 @@ from aclmpi.data.partitioning.holdout import choose_test_examples
 from aclmpi.data.partitioning.secret_split import SplitSecret, load_split_secret
 from aclmpi.data.schema import Schema
 from aclmpi.data.sources.folders import ClientEntry, files_below, place_clients
+from aclmpi.data.spool import Inputs, concatenate_inputs
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
-from aclmpi.errors import InputError, listing
-from aclmpi.memory import check_room
+from aclmpi.errors import LONG_LISTING, InputError, listing
 from aclmpi.storage.files import checksum
 from aclmpi.tasks.registry import configured_task, inferred_task
 from aclmpi.tasks.task import Task
 
+# Where all images must be in memory, as under privacy.
 MAX_BYTES_A_RANK = 2**33
-# The copies of its pixels that a rank holds while it sorts them into training and test examples.
-COPIES = 3
 MAX_NAMED_FILES = 3
 
 FLOAT_RANGE = Label("whether there are floating-point pixels, and any above 2", Content.SCHEMA)
@@ -71,7 +71,8 @@ def load(config: DataConfig, seed: int, world: World, overrides: SourceOverrides
     on_host = _count_on_host(len(files), world)
     with world.agreement():
         has_floats = float_factor is not None and not schema
-        _check_room(len(files), on_host, side=_side(config, overrides), has_floats=has_floats)
+        side = _side(config, overrides)
+        _check_room(len(files), on_host, overrides.budget, side=side, has_floats=has_floats)
     classes, class_notes = _find_classes(own_images, task, config, overrides, world)
 
     source = _ImageClients(
@@ -128,10 +129,12 @@ def read_new(
     else:
         files = list(filter(is_image, files_below(path))) if path.is_dir() else [path]
         if not files:
-            raise InputError(f"{path} holds no images. Use the endings {listing(SUFFIXES, 20)}.")
+            raise InputError(
+                f"{path} holds no images. Use the endings {listing(SUFFIXES, LONG_LISTING)}."
+            )
 
     side = _side(config, overrides)
-    _check_room(len(files), len(files), side=side, has_floats=False)
+    _check_room(len(files), len(files), overrides.budget, side=side, has_floats=False)
     float_factor = encoding.reader.get("float_factor")
     x = read_images(files, side, float_factor=float_factor, framing=overrides.framing)
     top = path if path.is_dir() else path.parent
@@ -174,13 +177,16 @@ class _ImageClients:
         images = list_images(self.folders[name], self.config.path, private=self.overrides.private)
         y = self._targets(name, images)
         is_test = self._choose_test_images(name, images, y)
-        x = read_images(
-            images.files,
-            _side(self.config, self.overrides),
-            float_factor=self.float_factor,
-            framing=self.overrides.framing,
-        )
-        return Client.from_split(x, y, is_test)
+        return Client.from_split(self._read_pixels(images.files), y, is_test)
+
+    def _read_pixels(self, files: list[Path]) -> Inputs:
+        side = _side(self.config, self.overrides)
+        framing, budget = self.overrides.framing, self.overrides.budget
+        pieces = []
+        for rows in budget.pieces(len(files), _image_bytes(side, has_floats=True)):
+            x = read_images(files[rows], side, float_factor=self.float_factor, framing=framing)
+            pieces.append(budget.hold(x))
+        return concatenate_inputs(pieces)
 
     def _targets(self, name: str, images: ImageList) -> np.ndarray:
         if not self.task.has_classes:
@@ -314,17 +320,23 @@ def _given_split_notes(count: int, client_count: int) -> list[str]:
     ]
 
 
-def _check_room(on_rank: int, on_host: int, *, side: int, has_floats: bool) -> None:
-    """Refuse more images than this rank may hold, or than its host has the memory for."""
+def _image_bytes(side: int, *, has_floats: bool) -> int:
     bytes_a_value = 4 if has_floats else 1
-    image_bytes = side * side * 3 * bytes_a_value
-    if on_rank * image_bytes > MAX_BYTES_A_RANK:
+    return side * side * 3 * bytes_a_value
+
+
+def _check_room(
+    on_rank: int, on_host: int, budget: MemoryBudget, *, side: int, has_floats: bool
+) -> None:
+    """Refuse more images than this rank may hold, or than its host has the room for."""
+    image_bytes = _image_bytes(side, has_floats=has_floats)
+    if not budget.is_limited and on_rank * image_bytes > MAX_BYTES_A_RANK:
         raise InputError(
             f"{on_rank:,} images of {side}×{side} take {on_rank * image_bytes / 2**30:,.1f} GiB, "
             "over the limit of 8 GiB a rank. Use more ranks, or a smaller data.image_size."
         )
-    check_room(
-        COPIES * on_host * image_bytes,
+    budget.check_room(
+        on_host * image_bytes,
         f"{on_host:,} images of {side}×{side}",
         "Use more hosts, or a smaller data.image_size",
     )

@@ -6,6 +6,7 @@ import numpy as np
 
 from aclmpi.data.clients import Client, LoadedClients, Reader
 from aclmpi.data.partitioning.cross_validation import Fold
+from aclmpi.data.spool import concatenate_inputs
 
 
 def split_by_fold(
@@ -24,7 +25,8 @@ def split_by_fold(
         for client, number in zip(clients, numbers.tolist(), strict=True):
             x, y = client.x_train, client.y_train
             if uses_test_examples and len(client.y_test):
-                x, y = np.concatenate([x, client.x_test]), np.concatenate([y, client.y_test])
+                x = concatenate_inputs([x, client.x_test])
+                y = np.concatenate([y, client.y_test])
             is_held_out = fold.holds_out(number, names[number], y, None)
             split_clients.append(Client.from_split(x, y, is_held_out))
         return split_clients

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from aclmpi.config import DataConfig
+from aclmpi.data.budget import MemoryBudget
 from aclmpi.data.clients import Client, LoadedClients, Reader, SourceOverrides
 from aclmpi.data.features.encoding import Encoding, NewData
 from aclmpi.data.sources.declared import find_declared, infer_task, without_scaling
@@ -39,6 +40,7 @@ def load(config: DataConfig, seed: int, world: World, overrides: SourceOverrides
         labels=declared.labels,
         private=overrides.private,
         as_given=overrides.as_given,
+        budget=overrides.budget,
     )
     read = Reader(files.read_clients)
     with world.agreement():
@@ -101,6 +103,7 @@ class _ClientFiles:
     labels: list[Any] | None  # by which to number the targets, if a schema lists them
     private: bool
     as_given: bool
+    budget: MemoryBudget
     # Of the examples read so far, before their axes were reordered.
     given_shapes: set[tuple[int, ...]] = field(default_factory=set)
 
@@ -109,11 +112,13 @@ class _ClientFiles:
         return [self._read_client(self.paths[number]) for number in numbers]
 
     def _read_client(self, path: Path) -> Client:
-        arrays = read_arrays(path)
+        arrays = read_arrays(path, self.budget)
         client = _parse_client(
             arrays, path, self.task, private=self.private, as_given=self.as_given
         )
         self.given_shapes.add(arrays["x_train"].shape[1:])
+        hold = self.budget.hold
+        client = replace(client, x_train=hold(client.x_train), x_test=hold(client.x_test))
         if self.labels is None:
             return client
         return replace(

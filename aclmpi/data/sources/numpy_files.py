@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from aclmpi.data.budget import MemoryBudget
 from aclmpi.data.features.encoding import Encoding
 from aclmpi.data.sources.folders import file_size
 from aclmpi.data.sources.reading import damaged_file_error, unreadable_file_error
@@ -27,12 +28,15 @@ MAX_TARGET = 1e30
 RowNumbers = Sequence[int] | np.ndarray | None
 
 
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
+def read_arrays(path: Path, budget: MemoryBudget | None = None) -> dict[str, np.ndarray]:
     """Return the arrays of an .npz file by name. The one array of an .npy file is named x."""
     try:
         with path.open("rb") as file:
+            size = _unpacked_size(path)
+            if budget:
+                budget.check_fits_at_once(size, str(path))
             # The arrays are copied once, as they are converted.
-            check_room(2 * _unpacked_size(path), f"Reading {path}", "Use a part of its examples")
+            check_room(2 * size, f"Reading {path}", "Use a part of its examples")
             stored = np.load(file, allow_pickle=False)
             return {"x": stored} if isinstance(stored, np.ndarray) else dict(stored)
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:

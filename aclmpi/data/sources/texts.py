@@ -2,6 +2,8 @@
 
 from dataclasses import asdict, replace
 
+import numpy as np
+
 from aclmpi.data.clients import Client, LoadedClients, Reader, TextEncoder
 from aclmpi.data.features.vocabulary import Vocabulary
 
@@ -25,7 +27,7 @@ def with_encoded_texts(loaded: LoadedClients, encoder: TextEncoder) -> LoadedCli
 def _encode_texts(clients: list[Client], encoder: TextEncoder) -> list[Client]:
     encoded = []
     for client in clients:
-        x_train = encoder.encode(client.x_train)
-        x_test = encoder.encode(client.x_test)
+        x_train = encoder.encode(np.asarray(client.x_train))
+        x_test = encoder.encode(np.asarray(client.x_test))
         encoded.append(replace(client, x_train=x_train, x_test=x_test))
     return encoded

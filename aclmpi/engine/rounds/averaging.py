@@ -61,7 +61,15 @@ class WeightedAveraging:
         return self._clients.examples
 
     def step(self, number: int) -> float:
-        return self.play(number, self._sampler.draw(number))
+        drawn = self._sampler.draw(number)
+        if self._clients.settings.data.is_spooled:
+            self._read_ahead([drawn, self._sampler.draw(number + 1)])
+        return self.play(number, drawn)
+
+    def _read_ahead(self, rounds: list[np.ndarray]) -> None:
+        clients = self._clients
+        rank = clients.team.world.rank
+        clients.expect([drawn[clients.hosting.places(drawn) == rank] for drawn in rounds])
 
     def play(self, number: int, drawn: np.ndarray) -> float:
         """Play a round with these clients, and return their mean training loss."""

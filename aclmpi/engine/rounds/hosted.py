@@ -1,5 +1,6 @@
 """The clients of a round method on one rank: their state, and the running of their hooks."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -206,19 +207,24 @@ class HostedClients:
         number: int,
     ) -> Iterator[ClientUpdate]:
         """Yield the updates of `clients` in round `number`. `models` has each one's choice."""
-        largest_first = sorted(clients, key=lambda client: -self.sizes[client])
-        for local in self.by_architecture:
-            alike = [client for client in largest_first if self.local_training(client) is local]
-            for first in range(0, len(alike), len(local.models)):
-                together = alike[first : first + len(local.models)]
-                self.count_bytes(down=len(together) * self._download_bytes(local, server))
-                if self.has_own_update:
-                    (client,) = together
-                    yield self._call_client_update(client, models[client], server, number)
-                    continue
-                for index, client in enumerate(together):
-                    self.load_start(client, models[client], server, index)
-                yield from self._train_together(together, models, objective, server, number)
+        examples = self.settings.data.train
+        for together in self._in_turns(clients):
+            examples.x.turn_to(examples.ranges(together, self.sizes))
+            local = self.local_training(together[0])
+            self.count_bytes(down=len(together) * self._download_bytes(local, server))
+            if self.has_own_update:
+                (client,) = together
+                yield self._call_client_update(client, models[client], server, number)
+                continue
+            for index, client in enumerate(together):
+                self.load_start(client, models[client], server, index)
+            yield from self._train_together(together, models, objective, server, number)
+
+    def expect(self, rounds: Sequence[np.ndarray]) -> None:
+        """Say which clients train here in this round and the next, so that they can be read."""
+        examples = self.settings.data.train
+        turns = [together for drawn in rounds for together in self._in_turns(drawn.tolist())]
+        examples.x.expect(examples.ranges(list(itertools.chain(*turns)), self.sizes))
 
     def move(self, clients: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> None:
         """Send the clients' states from one place in the team to another. All must call it."""
@@ -231,6 +237,14 @@ class HostedClients:
         for arrived in self.team.world.aggregator.exchange(CLIENT_STATE, leaving):
             for client, data in arrived.items():
                 self.states[client] = unpack(load(data), self.settings.data.device)
+
+    def _in_turns(self, clients: Sequence[int]) -> Iterator[list[int]]:
+        """Yield the clients that train side by side: by architecture, and the largest first."""
+        largest_first = sorted(clients, key=lambda client: -self.sizes[client])
+        for local in self.by_architecture:
+            alike = [client for client in largest_first if self.local_training(client) is local]
+            for first in range(0, len(alike), len(local.models)):
+                yield alike[first : first + len(local.models)]
 
     def _download_bytes(self, local: LocalTraining, server: Server) -> int:
         """Return what a client gets as a round starts: its model, or all that it picks from."""

@@ -127,13 +127,13 @@ class Round:
         rows = self.data.train.first[clients] + within_client
         inputs = self.data.federation.train.x
         hosting = self._clients.hosting
-        size = len(rows) * self.data.train.values_each * inputs.itemsize
+        size = len(rows) * self.data.train.values_each * inputs.dtype.itemsize
         self._clients.count_bytes(up=size if self._team.world.is_root else 0)
         self._clients.count_bytes(down=len(self._drawn_here) * size)
         if not hosting.pinned:
-            return inputs[rows]
+            return np.asarray(inputs[rows])
         homes = hosting.homes[clients]
-        own_inputs = inputs[rows[homes == self._team.world.rank]].astype(np.float32)
+        own_inputs = np.asarray(inputs[rows[homes == self._team.world.rank]], np.float32)
         return self._team.world.aggregator.by_client(label, own_inputs, homes)
 
     def ask_to_train_alone(self, client: int, objective: LocalObjective, *, key: int) -> Tensor:

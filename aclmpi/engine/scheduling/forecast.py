@@ -105,5 +105,5 @@ def forecast(
         examples=totals.examples,
         bytes_sent=totals.bytes_sent,
         model_bytes=totals.model_bytes,
-        data_bytes=(owned + borrowed) * workload.example_bytes,
+        data_bytes=np.minimum((owned + borrowed) * workload.example_bytes, workload.held_bytes),
     )

@@ -42,7 +42,7 @@ def measure(
     world = everyone.world
     own_costs = None
     with world.agreement():  # a user's method may fail on one rank's client alone
-        if len(data.train.x):
+        if len(data.train.y):
             probe = Probe(workload, data, everyone.alone(), seconds)
             own_costs = _measure_here(probe, ranks, world.rank)
     costs = _mean([each for each in world.allgather(own_costs) if each is not None])

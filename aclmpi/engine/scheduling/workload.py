@@ -1,5 +1,6 @@
 """What a schedule must cover: the jobs, and where their clients are."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -28,6 +29,7 @@ class Workload:
     movable: np.ndarray  # for each client, whether every rank can read it
     owners: np.ndarray  # the rank that loaded each client
     ranks: int
+    held_bytes: float = math.inf  # the most of its inputs that this rank keeps in memory
 
     @classmethod
     def of(
@@ -50,6 +52,7 @@ class Workload:
             movable=federation.movable,
             owners=federation.owners,
             ranks=ranks,
+            held_bytes=federation.held_bytes,
         )
 
     def on_ranks(self, ranks: int) -> "Workload":

@@ -150,7 +150,7 @@ def _take_step(work: StepwiseWork, batches: WeightedBatches, steps: Iterator[int
 def _scoring_call(probe: Probe, work: StepwiseWork, examples: int) -> Callable[[], object]:
     data = probe.data
     model = work.stack.models[0]
-    rows = data.on_device(np.arange(examples) % len(data.train.x))
+    rows = data.on_device(np.arange(examples) % len(data.train.y))
     forward = partial(data.outputs, model, data.train)
     return partial(in_batches, model, rows, data.train.values_each, forward)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from aclmpi.data.federation import Federation
+from aclmpi.data.spool import concatenate_inputs
 from aclmpi.distributed.aggregator import Aggregator, Content, Label
 from aclmpi.distributed.small_counts import merge_small_bins
 from aclmpi.methods.intervals.quantile_fit import (
@@ -204,7 +205,7 @@ def with_spreads(
     slot_of_client = {client: slot for slot, client in enumerate(federation.mine.tolist())}
     clients = list(records_by_client)
     test_sizes = federation.test_sizes[clients]
-    x = np.concatenate([federation.test.of(slot_of_client[client])[0] for client in clients])
+    x = concatenate_inputs([federation.test.of(slot_of_client[client])[0] for client in clients])
     records = np.concatenate(list(records_by_client.values()))
     sizes = np.repeat(federation.shown_sizes[clients], test_sizes)
     spreads = spread.of_rows(x, records[:, PREDICTION], sizes).astype(records.dtype)

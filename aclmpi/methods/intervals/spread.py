@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aclmpi.data.spool import Inputs, in_blocks
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.storage.files import missing_or_damaged, read_arrays, write_arrays
 from aclmpi.storage.folder import RunFolder
@@ -39,14 +40,20 @@ class Spread:
     usual_doubt: np.ndarray  # the mean `level_doubts` of the rows that the model was fitted to
     noise_variance: np.ndarray  # within a client, in squared spreads
 
-    def of_rows(
-        self, x: np.ndarray, predictions: np.ndarray, sizes: np.ndarray | int
-    ) -> np.ndarray:
+    def of_rows(self, x: Inputs, predictions: np.ndarray, sizes: np.ndarray | int) -> np.ndarray:
         """Return the spread of each stored example, given its coded prediction.
 
         `sizes` has the number of examples to which its client's own weights were fitted.
         """
-        return self.of_tensors(torch.from_numpy(x), torch.from_numpy(predictions), sizes).numpy()
+        sizes = np.broadcast_to(sizes, len(x))
+        spreads = np.zeros(len(x))
+        start = 0
+        for block in in_blocks(x):
+            rows = slice(start, start + len(block))
+            of_block = torch.from_numpy(predictions[rows])
+            spreads[rows] = self.of_tensors(torch.from_numpy(block), of_block, sizes[rows]).numpy()
+            start = rows.stop
+        return spreads
 
     def of_tensors(self, x: Tensor, predictions: Tensor, sizes: np.ndarray | int) -> Tensor:
         """Return what `of_rows` does, by operations that an export can trace."""

@@ -111,7 +111,8 @@ class MixedWork:
 
     def _inputs(self, examples: Examples, places: np.ndarray) -> np.ndarray:
         encoding = self._data.federation.encoding
-        return encoding.prepare(torch.from_numpy(examples.x[places]), clip=False).numpy()
+        x = np.asarray(examples.x[places])
+        return encoding.prepare(torch.from_numpy(x), clip=False).numpy()
 
     def _in_design(
         self, design: Design, x: np.ndarray, y: np.ndarray, slots: np.ndarray

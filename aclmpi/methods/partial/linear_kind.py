@@ -125,7 +125,7 @@ class LinearFitting(WorkKind):
     def _model_to_time(self, probe: Probe, row_count: int) -> LinearModel:
         """Return a model of so many of this rank's rows, which are repeated if need be."""
         data = probe.data
-        places = np.linspace(0, len(data.train.x) - 1, row_count).astype(np.int64)
+        places = np.linspace(0, len(data.train.y) - 1, row_count).astype(np.int64)
         x = data.inputs(data.train, data.on_device(places)).cpu().numpy()
         width = self.shape.input_count
         unrotated = Basis(centre=np.zeros(width), axes=np.eye(width), variances=np.ones(width))

@@ -223,6 +223,6 @@ def _out_of_fold_outputs(
         if is_held.any():
             places = data.on_device(rows.places[is_held])
             compute = partial(data.outputs, network, data.train)
-            found = in_batches(network, places, data.train.x.shape[1], compute)
+            found = in_batches(network, places, data.train.values_each, compute)
             outputs[is_held] = found.cpu().numpy()
     return outputs

@@ -4,6 +4,7 @@ Only summaries cross ranks: each rank computes its clients' rows of a divergence
 gathers them.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from aclmpi.config.defaults import MAX_INPUTS
 from aclmpi.data.federation import Federation
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
+from aclmpi.models.inference import MIN_BATCH
 from aclmpi.models.state import state_of
 from aclmpi.planning.grouping.solvers import choose_solver
 from aclmpi.planning.linear.client_scores import client_scores, gradient_divergence
@@ -31,7 +33,9 @@ from aclmpi.planning.statistics.sample import VECTOR_WIDTH, fit_fourier_map, sam
 from aclmpi.planning.statistics.summaries import FEATURES, Summaries, pool_summaries, summarise
 from aclmpi.plugins import Code
 
+# So many examples are described at a time, or fewer if they would have more values.
 BLOCK_ROWS = 1024
+BLOCK_VALUES = 2**20
 
 CLASS_COUNTS = Label("each client's sampled examples of each class", Content.COUNTS)
 CLASS_SUMS = Label("each client's sums of random features, by class", Content.STATISTIC)
@@ -238,8 +242,10 @@ class ClientStatistics:
         return np.concatenate([np.zeros((0, FEATURES), np.float32), *features])
 
     def _vectors(self, network: nn.Module | None, places: np.ndarray) -> Iterator[np.ndarray]:
-        for start in range(0, len(places), BLOCK_ROWS):
-            rows = self._on_device(places[start : start + BLOCK_ROWS])
+        values_each = math.prod(self.federation.encoding.shape)
+        length = int(np.clip(BLOCK_VALUES // values_each, MIN_BATCH, BLOCK_ROWS))
+        for start in range(0, len(places), length):
+            rows = self._on_device(places[start : start + length])
             yield describe(network, self._inputs, rows, self.federation.encoding)
 
     def _prepare_feature_network(self) -> nn.Module | None:

@@ -20,7 +20,7 @@ from aclmpi.data.sources.datasets.items import Columns, ItemReader
 from aclmpi.data.sources.datasets.opening import call_loader
 from aclmpi.data.sources.folders import files_below
 from aclmpi.data.sources.numpy_files import check_like_training, number_known_labels, parse_targets
-from aclmpi.errors import InputError, listing
+from aclmpi.errors import LONG_LISTING, InputError, listing
 from aclmpi.plugins import Code, blamed
 
 
@@ -79,7 +79,9 @@ class _ImageFiles:
         else:
             self._files = list(filter(is_image, files_below(path))) if path.is_dir() else [path]
         if not self._files:
-            raise InputError(f"{path} holds no images. Use the endings {listing(SUFFIXES, 20)}.")
+            raise InputError(
+                f"{path} holds no images. Use the endings {listing(SUFFIXES, LONG_LISTING)}."
+            )
 
     def __len__(self) -> int:
         return len(self._files)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from aclmpi.config import DataConfig
+from aclmpi.data.budget import MemoryBudget
 from aclmpi.data.clients import Client, LoadedClients, Reader, SourceOverrides
 from aclmpi.data.features.cache import example_key
 from aclmpi.data.features.vocabulary import Vocabulary, learn_client_vocabulary
@@ -30,14 +31,12 @@ from aclmpi.data.sources.declared import (
 )
 from aclmpi.data.sources.numpy_files import number_known_labels, parse_targets
 from aclmpi.data.sources.texts import with_encoded_texts
+from aclmpi.data.spool import Inputs, concatenate_inputs
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.placement import place
 from aclmpi.distributed.world import World
 from aclmpi.errors import InputError
-from aclmpi.memory import check_room
 
-# The copies of its inputs that a rank holds while it sorts them into clients.
-COPIES = 3
 # How many tokens of a text are read, where the data may not decide and `data.tokens` does not.
 DECLARED_TOKENS = 64
 
@@ -80,6 +79,7 @@ def load(config: DataConfig, seed: int, world: World, overrides: SourceOverrides
             test_share=config.test_share,
             seed=seed,
             secret=secret,
+            budget=overrides.budget,
         )
         read = Reader(source.read_clients)
         clients = read(mine)
@@ -126,6 +126,7 @@ class _DatasetClients:
     test_share: float
     seed: int
     secret: SplitSecret | None  # under privacy, if there are no test lists
+    budget: MemoryBudget
 
     def read_clients(self, numbers: np.ndarray) -> list[Client]:
         """Read the clients with these numbers, and no other's rows."""
@@ -134,8 +135,8 @@ class _DatasetClients:
         count = sum(len(self.assignment.train[name]) for name in names)
         if self.assignment.test:
             count += sum(len(self.assignment.test[name]) for name in names)
-        check_room(
-            COPIES * count * self.sample.nbytes,
+        self.budget.check_room(
+            count * self.sample.nbytes,
             f"{count:,} examples of shape {self.sample.shape[1:]}",
             "Use more hosts, or fewer or smaller examples",
         )
@@ -149,19 +150,27 @@ class _DatasetClients:
         x_test, y_test = self._read_rows(tested, self.assignment.test[name])
         return Client(x_train=x, y_train=y, x_test=x_test, y_test=y_test)
 
-    def _read_rows(self, reader: ItemReader, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _read_rows(self, reader: ItemReader, rows: np.ndarray) -> tuple[Inputs, np.ndarray]:
         task, labels = self.declared.task, self.declared.labels
         if len(rows) == 0:
             return self.sample[:0], np.zeros((0, *(task.target_shape() if task else ())), np.int64)
-        x, targets = self.form.read(reader, rows)
-        if x.shape[1:] != self.sample.shape[1:]:
-            where = f"{reader.name}[{rows[0]}]"
-            raise self.form.other_shape_error(where, x.shape[1:], self.sample.shape[1:])
-        y = reader.stack_targets(targets, rows)
-        y = parse_targets(y, len(x), task, where=f"The y of {reader.name}", rows=rows)
-        return x, y if labels is None else number_known_labels(y, labels, reader.name)
+        pieces = []
+        targets = []
+        for piece in self.budget.pieces(len(rows), self.sample.nbytes):
+            x, of_piece = self.form.read(reader, rows[piece])
+            if x.shape[1:] != self.sample.shape[1:]:
+                where = f"{reader.name}[{rows[piece][0]}]"
+                raise self.form.other_shape_error(where, x.shape[1:], self.sample.shape[1:])
+            pieces.append(self.budget.hold(x))
+            targets += of_piece
 
-    def _choose_test_examples(self, name: str, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        y = reader.stack_targets(targets, rows)
+        y = parse_targets(y, len(rows), task, where=f"The y of {reader.name}", rows=rows)
+        if labels is not None:
+            y = number_known_labels(y, labels, reader.name)
+        return concatenate_inputs(pieces), y
+
+    def _choose_test_examples(self, name: str, x: Inputs, y: np.ndarray) -> np.ndarray:
         key = value_key(name)
         if self.secret is None:
             return choose_test_examples(y, key, share=self.test_share, seed=self.seed)
@@ -185,6 +194,8 @@ def _choose_format(given: GivenData, config: DataConfig, overrides: SourceOverri
     ):
         if is_set and kind != suited:
             raise InputError(f"{key} is for {suited}, and data.train yields {kind}. Remove it.")
+    if config.memory and kind == TEXT:
+        raise InputError(f"data.memory is not for {TEXT}, which data.train yields. Remove it.")
     side = framing.side if framing else config.image_size
     return InputFormat(kind=kind, side=side, framing=framing, as_given=overrides.as_given)
 
@@ -249,7 +260,7 @@ def _choose_vocabulary(
     """Return the schema's words, or else learn them from the texts. Every rank must call it."""
     if schema:
         return Vocabulary.from_words(schema.values("x"), config.tokens or DECLARED_TOKENS)
-    texts_by_client = [client.x_train for client in loaded.clients]
+    texts_by_client = [np.asarray(client.x_train) for client in loaded.clients]
     vocabulary = learn_client_vocabulary(texts_by_client, config.tokens, world)
     if not vocabulary.words:
         raise InputError(

@@ -196,7 +196,8 @@ def _choose_vocabulary(
     if schema:
         schema.require({"x": "the words to look for"})
         return Vocabulary.from_words(schema.values("x"), length)
-    vocabulary = learn_client_vocabulary([client.x_train for client in clients], length, world)
+    texts_by_client = [np.asarray(client.x_train) for client in clients]
+    vocabulary = learn_client_vocabulary(texts_by_client, length, world)
     if not vocabulary.words:
         raise InputError(
             "No word occurs twice in the clients' training tweets, so nothing can be learnt from "
