@@ -41,5 +41,9 @@ def svg(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
+        layout = figure.get_layout_engine()
+        if layout:  # left to `savefig`, it would take a second drawing of the whole figure
+            layout.execute(figure)
+            figure.set_layout_engine(None)
         figure.savefig(buffer, format="svg", metadata={"Date": None})
     return buffer.getvalue()

@@ -95,8 +95,7 @@ def names_subjects(cross_table: np.ndarray, *, named_like_identifier: bool) -> b
 
     Unless the column's name says as much, a value's rows must also agree on their class.
     """
-    rows_per_bucket = cross_table.sum(axis=1)
-    rows_per_value = rows_per_bucket[rows_per_bucket > 0]
+    rows_per_value = _filled_rows(cross_table).sum(axis=1)
     value_count = len(rows_per_value)
     if value_count < MIN_NAMED_SUBJECTS or value_count > MAX_FILLED_BUCKETS * len(cross_table):
         return False
@@ -115,6 +114,7 @@ def errors_left(cross_table: np.ndarray) -> float:
     Each row's class is guessed as the most frequent among the other rows with its value, and a tie
     counts as wrong. A row that is alone with its value gets the blind guess: the largest class.
     """
+    cross_table = _filled_rows(cross_table)
     class_totals = cross_table.sum(axis=0)
     ranked = np.sort(cross_table, axis=1)
     largest = ranked[:, -1]
@@ -125,6 +125,12 @@ def errors_left(cross_table: np.ndarray) -> float:
 
     row_count = class_totals.sum()
     return float((row_count - right_by_others - right_by_luck) / (row_count - class_totals.max()))
+
+
+def _filled_rows(cross_table: np.ndarray) -> np.ndarray:
+    """Return a cross table without its empty buckets, which are usually nearly all."""
+    filled_cells = np.flatnonzero(cross_table != 0)
+    return cross_table[np.unique(filled_cells // cross_table.shape[1])]
 
 
 @dataclass(frozen=True, kw_only=True)

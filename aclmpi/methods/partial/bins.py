@@ -28,6 +28,6 @@ def _bins_per_column(column_count: int) -> int:
     """Return fewer bins for a wider table, whose encoding would else grow too large."""
     if column_count <= 30:
         return 16
-    if column_count <= 400:
+    if column_count <= 60:
         return 8
     return 4

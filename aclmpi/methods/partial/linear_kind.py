@@ -33,7 +33,8 @@ TIMED_VALUES = 2**19
 MAX_TIMED_ROWS = 8192
 TIMED_PASSES = 5
 # What a run spends on the timing. The job's team is fixed, so it need not know the cost well.
-BRIEF_SECONDS = 0.006
+BRIEF_SECONDS = 0.004
+QUICKLY_TIMED_ROWS = 512
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -68,10 +69,11 @@ class LinearFitting(WorkKind):
 
     def measure(self, job: Job, probe: Probe) -> list[Curve]:
         """Return the seconds of one pass, with the optimiser's turn, by a rank's rows."""
-        if probe.quick:
-            probe = Probe(probe.workload, probe.data, probe.alone, BRIEF_SECONDS)
         many_rows = min(TIMED_VALUES // self.shape.input_count, MAX_TIMED_ROWS)
         sizes = [FEW_ROWS, max(many_rows, 2 * FEW_ROWS)]
+        if probe.quick:
+            probe = Probe(probe.workload, probe.data, probe.alone, BRIEF_SECONDS)
+            sizes = [QUICKLY_TIMED_ROWS]
         priors = PriorSearch.begin(client_slopes=self.client_slopes).best
         # The first pass comes before the first iteration.
         stop = StopRule(

@@ -64,13 +64,13 @@ class Effort:
 # Trees find most of what a longer training would, and a strong decay makes up for much of the rest.
 BESIDE_TREES = Effort(
     input_dropouts=(0.25,),
-    rate=6e-3,
+    rate=8e-3,
     gentle_rate=4e-3,
     weight_decay=1.5,
     allowance=3.0,
-    most_steps=500,
-    most_epochs=3,
-    checks=20,
+    most_steps=350,
+    most_epochs=2,
+    checks=14,
     patience=4,
 )
 WITHOUT_TREES = Effort(
@@ -97,7 +97,7 @@ class NetworksMember(BlendMember):
         federation = request.federation
         sizes = federation.sizes
         offsets = federation.encoding.task.offsets(federation.label_counts.sum(0))
-        effort = BESIDE_TREES if request.has_trees else WITHOUT_TREES
+        effort = replace(BESIDE_TREES if request.has_trees else WITHOUT_TREES, **request.settings)
         initialise = partial(
             _initialise,
             seed=request.seed,

@@ -17,7 +17,7 @@ MEMBERS: dict[str, BlendMember] = {
 # The costliest comes first, and has to add most.
 HURDLES = {
     "members": Hurdle(per_row=0.002, in_all=1.0),
-    "trees": Hurdle(per_row=0.0005, in_all=-2.0),
+    "trees": Hurdle(per_row=0.002, in_all=-2.0),
     "curves": Hurdle(per_row=0.0005, in_all=-2.0),
 }
 # The member whose training loss is shown as the method's.

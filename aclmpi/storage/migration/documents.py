@@ -182,17 +182,19 @@ def _record_from_4(record: Document, folder: Neighbours) -> None:
 
 
 def _plan_from_4(plan: Document, folder: Neighbours) -> None:
-    """Format 4 grew larger trees on evenly drawn rows, kept more, and crossed no columns."""
+    """Format 4 grew larger trees on evenly drawn rows, trained longer, and crossed no columns."""
     of_both = {
         "most_columns": 10**6,
         "most_trees": 1200,
         "draws_by_precision": False,
         "finds_crossing": False,
+        "least_variance": 0,
     }
     hurdle = {"per_row": 0.0005, "in_all": -2.0}
     for method in plan["methods"].values():
-        if method.get("pooling") == "partial":
+        if method.get("pooling") == "partial" and "members" not in method:
             method["settings"] = {
+                "members": {"rate": 6e-3, "most_steps": 500, "most_epochs": 3, "checks": 20},
                 "trees": of_both | {"leaves": 31, "column_share": 0.5, "rate": 0.12},
                 "curves": of_both | {"leaves": 63, "column_share": 0.7, "rate": 0.15},
             }

@@ -59,6 +59,8 @@ class Recipe:
     leaf_precision: float  # of the prior about 0 on that step
     draws_by_precision: bool = True  # whether a bag favours the rows at which the loss curves most
     finds_crossing: bool = False
+    # A term leaves the clients' curves when its variance falls below this, in units of the noise.
+    least_variance: float = 1e-5
 
     def tree_shape(self, column_count: int) -> TreeShape:
         """Return the limits on a tree in a table of so many columns."""
@@ -169,7 +171,7 @@ class Boosting:
         unseen_loss = losses.training / max(1 - used_share, MIN_FREE_SHARE)
         dispersion = max(self._task.dispersion(unseen_loss), MIN_DISPERSION)
         for fit, freedom in zip(self._fits, freedoms, strict=True):
-            fit.update_variances(freedom, dispersion)
+            fit.update_variances(freedom, dispersion, least_own=self._recipe.least_variance)
 
     def add_crossing(self) -> None:
         """Look for a crossing in what the effects leave, and give its cells means of 0."""

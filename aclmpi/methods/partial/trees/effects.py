@@ -106,7 +106,8 @@ class EffectsFit:
         latest = self._latest_smoother
         if latest and latest.variances is variances and (latest.precisions == precisions).all():
             return
-        self._latest_smoother = Smoother(self._layout.batches, precisions, variances)
+        batches = self._layout.batches
+        self._latest_smoother = Smoother(batches, precisions, variances, earlier=latest)
 
     @property
     def _smoother(self) -> Smoother:
@@ -131,10 +132,8 @@ class EffectsFit:
         """
         layout = self._layout
         targets = residuals + self._shared_values + self._own_values
-        scores = np.zeros_like(self._effects.shared)
-        for _, of_clients in self._smoother.scores(targets - self._smoother.fit(targets)):
-            scores += of_clients.sum(0)
-        scores = self._aggregator.sum(CURVE_SUMS, scores)
+        own_scores = self._smoother.total_scores(targets - self._smoother.fit(targets))
+        scores = self._aggregator.sum(CURVE_SUMS, own_scores)
         without_own, with_own = self._aggregator.sum(CURVE_SUMS, self._smoother.information())
 
         information = without_own + with_own
@@ -148,8 +147,13 @@ class EffectsFit:
         )
         return self.solve_local(targets - self._shared_values - self._own_values), freedom
 
-    def update_variances(self, freedom: "Freedom", dispersion: float) -> None:
-        """Take one step towards the variances under which the rows are likeliest."""
+    def update_variances(
+        self, freedom: "Freedom", dispersion: float, *, least_own: float = 0
+    ) -> None:
+        """Take one step towards the variances under which the rows are likeliest.
+
+        A variance of the clients' weights that falls below `least_own` becomes 0.
+        """
         effects = self.effects()
         layout = self._layout
 
@@ -161,6 +165,7 @@ class EffectsFit:
         shared[0] = START_SHARED  # everyone's level is never in doubt
         own_squares = self._aggregator.sum(OWN_SQUARES, np.square(effects.own).sum(0))
         own = by_block(layout.own_blocks, own_squares, freedom.own)
+        own[own < least_own] = 0
         self._effects = replace(
             effects,
             shared_variances=shared[layout.shared_blocks],

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 # A batch's clients are padded to one length. Each length is about this many times the last.
 LENGTH_GROWTH = 1.2
@@ -72,39 +73,57 @@ def _rows_by_length(
 
 
 class _OverRows:
-    """The posterior of clients that have fewer rows than terms."""
+    """The posterior of clients that have fewer rows than live terms."""
 
-    def __init__(self, batch: Batch, precisions: np.ndarray, variances: np.ndarray) -> None:
-        self._terms = batch.terms
-        kernels = (batch.terms * variances) @ batch.terms.transpose(0, 2, 1)
+    def __init__(self, terms: np.ndarray, precisions: np.ndarray, variances: np.ndarray) -> None:
+        kernels = (terms * variances) @ terms.transpose(0, 2, 1)
         self._inverses = _scaled_inverse(kernels, np.sqrt(precisions))  # V⁻¹
         self._hats = kernels @ self._inverses
 
     def fit(self, targets: np.ndarray) -> np.ndarray:
         return _times(self._hats, targets)
 
-    def information(self) -> np.ndarray:
-        width = self._terms.shape[2]
-        weighted = self._inverses @ self._terms
-        return self._terms.reshape(-1, width).T @ weighted.reshape(-1, width)
+    def information(self, all_terms: np.ndarray) -> np.ndarray:
+        width = all_terms.shape[2]
+        weighted = self._inverses @ all_terms
+        return all_terms.reshape(-1, width).T @ weighted.reshape(-1, width)
 
 
 class _OverTerms:
-    """The posterior of clients that have more rows than terms."""
+    """The posterior of clients that have more rows than live terms.
 
-    def __init__(self, batch: Batch, precisions: np.ndarray, variances: np.ndarray) -> None:
-        self._terms = batch.terms
+    With D² = S and L Lᵀ = I + D Zᵀ W Z D, the covariance of a client's weights is D (L Lᵀ)⁻¹ D.
+    """
+
+    def __init__(self, terms: np.ndarray, precisions: np.ndarray, variances: np.ndarray) -> None:
+        self._terms = terms
         self._precisions = precisions
-        scaled = batch.terms * np.sqrt(precisions)[..., None]
+        self._deviations = np.sqrt(variances)
+        scaled = terms * np.sqrt(precisions)[..., None]
         self._grams = scaled.transpose(0, 2, 1) @ scaled
-        self._covariances = _scaled_inverse(self._grams, np.sqrt(variances))
+        products = np.outer(self._deviations, self._deviations)
+        factors = np.linalg.cholesky(np.eye(len(variances)) + products * self._grams)
+        self._factors = torch.from_numpy(factors)
 
     def fit(self, targets: np.ndarray) -> np.ndarray:
         scores = _times(self._terms.transpose(0, 2, 1), self._precisions * targets)
-        return _times(self._terms, _times(self._covariances, scores))
+        scaled = torch.from_numpy(self._deviations * scores)[..., None]
+        solved = torch.cholesky_solve(scaled, self._factors)[..., 0].numpy()
+        return _times(self._terms, self._deviations * solved)
 
-    def information(self) -> np.ndarray:
-        return (self._grams - self._grams @ self._covariances @ self._grams).sum(0)
+    def information(self, all_terms: np.ndarray) -> np.ndarray:
+        width = all_terms.shape[2]
+        if width == self._terms.shape[2]:
+            total = self._grams.sum(0)
+            with_live = self._grams
+        else:
+            scaled = (all_terms * np.sqrt(self._precisions)[..., None]).reshape(-1, width)
+            total = scaled.T @ scaled
+            with_live = (self._terms * self._precisions[..., None]).transpose(0, 2, 1) @ all_terms
+        right_sides = torch.from_numpy(self._deviations[:, None] * with_live)
+        taken = torch.linalg.solve_triangular(self._factors, right_sides, upper=False)
+        taken_by_all = taken.reshape(-1, width).numpy()
+        return total - taken_by_all.T @ taken_by_all
 
 
 def _scaled_inverse(matrices: np.ndarray, scales: np.ndarray) -> np.ndarray:
@@ -118,20 +137,39 @@ def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
 
 
 class Smoother:
-    """Fits all clients' curves, for fixed precisions of the rows and variances of the weights."""
+    """Fits all clients' curves, for fixed precisions of the rows and variances of the weights.
 
-    def __init__(self, batches: list[Batch], precisions: np.ndarray, variances: np.ndarray) -> None:
+    Only the *live* terms, whose variance is not 0, take any time. An `earlier` smoother of the
+    same batches saves picking them out again.
+    """
+
+    def __init__(
+        self,
+        batches: list[Batch],
+        precisions: np.ndarray,
+        variances: np.ndarray,
+        *,
+        earlier: "Smoother | None" = None,
+    ) -> None:
         self._batches = batches
         self.precisions = precisions
         self.variances = variances
+        self._live = np.union1d([0], np.flatnonzero(variances))  # so that there is always one
+        self._live_terms: list[np.ndarray]
+        if earlier and np.array_equal(earlier._live, self._live):
+            self._live_terms = earlier._live_terms
+        elif len(self._live) == len(variances):
+            self._live_terms = [batch.terms for batch in batches]
+        else:
+            self._live_terms = [batch.terms.take(self._live, axis=2) for batch in batches]
+
         padded = np.append(precisions, 0)
         self._posteriors: list[_OverRows | _OverTerms] = []
-        for batch in batches:
-            _, length, width = batch.terms.shape
+        for batch, terms in zip(batches, self._live_terms, strict=True):
+            _, length, width = terms.shape
             kind = _OverRows if length < width else _OverTerms
-            self._posteriors.append(
-                kind(batch, batch.take(padded), variances * batch.has_own_weights)
-            )
+            of_terms = variances[self._live] * batch.has_own_weights
+            self._posteriors.append(kind(terms, batch.take(padded), of_terms))
 
     def fit(self, targets: np.ndarray) -> np.ndarray:
         """Return Z b for each row."""
@@ -142,18 +180,22 @@ class Smoother:
                 fitted[batch.rows] = posterior.fit(batch.take(padded))
         return fitted[:-1]
 
-    def scores(self, residuals: np.ndarray) -> Iterator[tuple[Batch, np.ndarray]]:
-        """Yield each batch with its clients' Zᵀ V⁻¹ t, given the `residuals` t − Z b."""
+    def total_scores(self, residuals: np.ndarray) -> np.ndarray:
+        """Return the sum of the clients' Zᵀ V⁻¹ t, given the `residuals` t − Z b."""
         padded = np.append(self.precisions * residuals, 0)
+        scores = np.zeros(len(self.variances))
         for batch in self._batches:
-            yield batch, _times(batch.terms.transpose(0, 2, 1), batch.take(padded))
+            scores += batch.take(padded).ravel() @ batch.terms.reshape(-1, len(scores))
+        return scores
 
     def weights(self, residuals: np.ndarray, client_count: int) -> np.ndarray:
         """Return b for each client, given the `residuals` t − Z b. It is 0 for one without rows."""
+        padded = np.append(self.precisions * residuals, 0)
         weights = np.zeros((client_count, len(self.variances)))
-        for batch, scores in self.scores(residuals):
+        for batch, terms in zip(self._batches, self._live_terms, strict=True):
             if batch.has_own_weights:
-                weights[batch.clients] = self.variances * scores
+                scores = _times(terms.transpose(0, 2, 1), batch.take(padded))
+                weights[batch.clients[:, None], self._live] = self.variances[self._live] * scores
         return weights
 
     def information(self) -> np.ndarray:
@@ -161,7 +203,7 @@ class Smoother:
         width = len(self.variances)
         sums = np.zeros((2, width, width))
         for batch, posterior in zip(self._batches, self._posteriors, strict=True):
-            sums[int(batch.has_own_weights)] += posterior.information()
+            sums[int(batch.has_own_weights)] += posterior.information(batch.terms)
         return sums
 
 
