@@ -14,11 +14,12 @@ from aclmpi.methods.partial.dropping import Hurdle, drop_in_turn
 from aclmpi.methods.partial.shares import compare_mixes, simplex_grid
 from aclmpi.methods.partial.trees import forest
 from aclmpi.methods.partial.trees.basis import choose_basis
+from aclmpi.methods.partial.trees.batches import make_batches
 from aclmpi.methods.partial.trees.effects import EffectsFit, Layout, start_effects
 from aclmpi.methods.partial.trees.growing import MAX_DEPTH, Grower, TreeShape
 from aclmpi.methods.partial.trees.linked import LinkedTrees
 from aclmpi.methods.partial.trees.newton import CROWDING, approximate_loss
-from aclmpi.methods.partial.trees.smoothing import Smoother, make_batches
+from aclmpi.methods.partial.trees.smoothing import Smoother
 from aclmpi.tasks.classification import Classification
 
 
@@ -42,6 +43,32 @@ def test_each_clients_curve_is_its_own_ridge_fit():
         np.testing.assert_allclose(weights[client], expected, atol=1e-10)
     assert not weights[8].any()
     np.testing.assert_allclose(fitted, (terms * weights[clients]).sum(1), atol=1e-10)
+
+
+def test_dead_terms_and_an_earlier_smoothers_products_change_nothing():
+    rng = np.random.default_rng(0)
+    sizes = np.array([1, 2, 4, 5, 30, 31])  # below the live terms, below all terms, and above
+    clients = np.repeat(np.arange(len(sizes)), sizes)
+    terms, targets = rng.normal(size=(len(clients), 6)), rng.normal(size=len(clients))
+    batches = make_batches(terms, clients, np.ones(len(sizes), bool))
+    even, uneven = np.ones(len(clients)), rng.uniform(0.2, 2, len(clients))
+    all_live, half_dead = np.full(6, 0.5), np.array([2, 0, 0.1, 0, 0, 1])
+
+    smoother = None
+    for precisions, variances in [
+        (even, all_live),
+        (even, half_dead),
+        (uneven, half_dead),
+        (uneven, 3 * half_dead),
+    ]:
+        smoother = Smoother(batches, precisions, variances, earlier=smoother)
+        of_curves = (clients[:, None] == clients) * (terms * variances @ terms.T)
+        inverse = np.linalg.inv(np.diag(1 / precisions) + of_curves)
+        fitted = smoother.fit(targets)
+        np.testing.assert_allclose(fitted, of_curves @ inverse @ targets, atol=1e-10)
+        np.testing.assert_allclose(smoother.information()[1], terms.T @ inverse @ terms, atol=1e-9)
+        scores = smoother.total_scores(targets - fitted)
+        np.testing.assert_allclose(scores, terms.T @ inverse @ targets, atol=1e-9)
 
 
 def fit_effects(terms, clients, targets, codes=None):

@@ -10,7 +10,7 @@ from aclmpi.distributed.aggregator import Aggregator
 from aclmpi.methods.partial.member import STRIDED_FOLDS, BlendRows, TrainedMember
 from aclmpi.methods.partial.shares import Mixes, compare_mixes
 
-# What every trial model holds out.
+# What each member's first trial model holds out.
 TRIAL_FOLD = STRIDED_FOLDS[0]
 
 

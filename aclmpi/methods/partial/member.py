@@ -1,7 +1,7 @@
 """What a member of the blend does. A new one is a file with such a class, and a line in `registry`.
 
 - Fitting: `make_job` gives the loop a job, which it schedules, estimates and checkpoints.
-- Dropping: if the job has `trial` models, they hold out the first of STRIDED_FOLDS. A member with
+- Dropping: if the job has `trial` models, one holds out the first of STRIDED_FOLDS. A member with
   a hurdle in `registry` trains its other models only if it clears that.
 - Predicting: `load_trained` turns that job's models into parts, with their out-of-fold outputs.
 - Storing: a part keeps all that it learnt in its `state_dict`, and `rebuild` knows that again.

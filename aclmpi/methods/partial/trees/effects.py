@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from aclmpi.distributed.aggregator import Aggregator, Content, Label
-from aclmpi.methods.partial.trees.smoothing import Batch, Smoother, evaluate_curves
+from aclmpi.methods.partial.trees.batches import Batch
+from aclmpi.methods.partial.trees.smoothing import Smoother, evaluate_curves
 
 # The variances from which the search starts. A curve's terms share theirs equally.
 START_SHARED = 10.0

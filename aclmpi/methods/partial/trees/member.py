@@ -42,6 +42,7 @@ class TreeMember(BlendMember):
 
     curves: bool  # whether everyone and each client has a curve, or else only an intercept
     recipe: Recipe
+    trial: tuple[int, ...] = (0,)  # the folds that train before it may be dropped
 
     @property
     def name(self) -> str:
@@ -70,7 +71,7 @@ class TreeMember(BlendMember):
             kind=kind,
             part_of=request.method,
             held=STRIDED_FOLDS,
-            trial=(0,),
+            trial=self.trial,
         )
         return job, architectures
 
@@ -144,4 +145,6 @@ TREES_WITH_CURVES = TreeMember(
         leaf_precision=5.0,
         finds_crossing=True,
     ),
+    # It is seldom dropped, and its folds are the longest, so two are begun side by side.
+    trial=(0, 1),
 )

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from aclmpi.methods.partial.trees.basis import Basis
+from aclmpi.methods.partial.trees.batches import make_batches
 from aclmpi.methods.partial.trees.forest import Trees, bin_inputs, is_being_traced, sum_trees
 from aclmpi.methods.partial.trees.linked import LinkedTrees
 from aclmpi.methods.partial.trees.newton import approximate_loss
 from aclmpi.methods.partial.trees.profiles import find_profiles
-from aclmpi.methods.partial.trees.smoothing import Smoother, make_batches
+from aclmpi.methods.partial.trees.smoothing import Smoother
 from aclmpi.models.personal import Personal
 from aclmpi.models.scopes import has_client_rows
 from aclmpi.models.state import State

@@ -11,6 +11,7 @@ from aclmpi.data.partitioning.folds import Held
 from aclmpi.engine.data import ClientData
 from aclmpi.methods.partial.blend import BlendShape
 from aclmpi.methods.partial.trees.basis import Basis, choose_basis, intercept_only
+from aclmpi.methods.partial.trees.batches import make_batches
 from aclmpi.methods.partial.trees.boosting import FoldRows, Model
 from aclmpi.methods.partial.trees.crossing import cell_strides
 from aclmpi.methods.partial.trees.effects import Layout
@@ -18,7 +19,6 @@ from aclmpi.methods.partial.trees.forest import LAST_BIN, NO_KNOT
 from aclmpi.methods.partial.trees.newton import moved_outputs
 from aclmpi.methods.partial.trees.part import TREE_TENSORS, bin_rows
 from aclmpi.methods.partial.trees.profiles import PROFILE_WIDTH, draw_directions, find_profiles
-from aclmpi.methods.partial.trees.smoothing import make_batches
 from aclmpi.models.state import State
 from aclmpi.planning.linear.design import Rows
 from aclmpi.planning.linear.rows import rows_at, rows_per_client

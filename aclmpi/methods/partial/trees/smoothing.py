@@ -9,84 +9,67 @@ Clients of about one size form a batch. A batch inverts a matrix over its rows o
 whichever are fewer. A row with a precision of 0 gets a fitted value, and has no say in it.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-
 import numpy as np
 import torch
+from torch import Tensor
 
-# A batch's clients are padded to one length. Each length is about this many times the last.
-LENGTH_GROWTH = 1.2
-# A batch has about so many values of the terms at most, which bounds the temporary arrays.
-BATCH_VALUES = 2**21
+from aclmpi.methods.partial.trees.batches import Batch
 
 
-@dataclass(frozen=True, kw_only=True)
-class Batch:
-    """Clients of about one size."""
+class _Weighted:
+    """A batch's terms under some precisions, with the products that no variance changes."""
 
-    clients: np.ndarray
-    rows: np.ndarray  # (clients, length): places among the rank's rows, or −1 for padding
-    terms: np.ndarray  # (clients, length, terms)
-    has_own_weights: bool  # if not, all its rows stand as one client, whose weights stay 0
+    def __init__(self, batch: Batch, precisions: np.ndarray) -> None:
+        self.terms = batch.terms
+        self.precisions = precisions  # (clients, length)
+        self._grams: np.ndarray | None = None  # Zᵀ W Z over all terms, once it has been needed
 
-    def take(self, padded: np.ndarray) -> np.ndarray:
-        """Return its rows' values, from those of all rows followed by one for the padding."""
-        return padded[self.rows]
+    def live_grams(self, live: "_LiveTerms") -> np.ndarray:
+        """Return each client's Zᵀ W Z over the live terms."""
+        if self._grams is None and not live.are_all:
+            return _grams(live.terms, self.precisions)
+        return self._all_grams()[:, live.places[:, None], live.places]
 
+    def products(self, live: "_LiveTerms") -> tuple[np.ndarray, np.ndarray]:
+        """Return the sum of the clients' Zᵀ W Z, and each one's rows of it for the live terms."""
+        _, length, width = self.terms.shape
+        if length >= width:
+            return self._all_grams().sum(0), self._all_grams()[:, live.places]
+        # The clients' own matrices would be larger than their terms.
+        (total,) = _grams(self.terms.reshape(1, -1, width), self.precisions.reshape(1, -1))
+        return total, (live.terms * self.precisions[..., None]).transpose(0, 2, 1) @ self.terms
 
-def make_batches(
-    terms: np.ndarray, clients: np.ndarray, has_own_weights: np.ndarray
-) -> list[Batch]:
-    """Return the batches of some rows, in which each client's are adjacent.
-
-    `terms` is (rows, terms), `clients` has each row's, and `has_own_weights` is by client.
-    """
-    batches = []
-    for members, rows in _rows_by_length(clients, has_own_weights, width=terms.shape[1]):
-        of_rows = terms[rows].astype(np.float64)
-        batches.append(Batch(clients=members, rows=rows, terms=of_rows, has_own_weights=True))
-
-    others = np.flatnonzero(~has_own_weights[clients])[None]
-    if others.size:
-        of_rows = terms[others].astype(np.float64)
-        batches.append(
-            Batch(clients=clients[others[:, 0]], rows=others, terms=of_rows, has_own_weights=False)
-        )
-    return batches
+    def _all_grams(self) -> np.ndarray:
+        if self._grams is None:
+            self._grams = _grams(self.terms, self.precisions)
+        return self._grams
 
 
-def _rows_by_length(
-    clients: np.ndarray, has_own_weights: np.ndarray, *, width: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield some clients that have own weights and about one size, and their padded rows."""
-    present, starts, sizes = np.unique(clients, return_index=True, return_counts=True)
-    classes = np.ceil(np.log(sizes) / np.log(LENGTH_GROWTH))
-    is_wanted = has_own_weights[present]
-    for size_class in np.unique(classes[is_wanted]):
-        alike = np.flatnonzero(is_wanted & (classes == size_class))
-        offsets = np.arange(sizes[alike].max())
-        batch_count = 1 + len(alike) * len(offsets) * width // BATCH_VALUES
-        for members in np.array_split(alike, min(batch_count, len(alike))):
-            is_real = offsets < sizes[members, None]
-            yield present[members], np.where(is_real, starts[members, None] + offsets, -1)
+class _LiveTerms:
+    """Those of a batch's terms whose variance is not 0."""
+
+    def __init__(self, batch: Batch, places: np.ndarray) -> None:
+        self.places = places
+        self.are_all = len(places) == batch.terms.shape[2]
+        self.terms = batch.terms if self.are_all else batch.terms.take(places, axis=2)
 
 
 class _OverRows:
     """The posterior of clients that have fewer rows than live terms."""
 
-    def __init__(self, terms: np.ndarray, precisions: np.ndarray, variances: np.ndarray) -> None:
-        kernels = (terms * variances) @ terms.transpose(0, 2, 1)
-        self._inverses = _scaled_inverse(kernels, np.sqrt(precisions))  # V⁻¹
+    def __init__(self, weighted: _Weighted, live: _LiveTerms, variances: np.ndarray) -> None:
+        self._terms = weighted.terms
+        kernels = (live.terms * variances) @ live.terms.transpose(0, 2, 1)
+        self._inverses = _scaled_inverse(kernels, np.sqrt(weighted.precisions))  # V⁻¹
         self._hats = kernels @ self._inverses
 
     def fit(self, targets: np.ndarray) -> np.ndarray:
         return _times(self._hats, targets)
 
-    def information(self, all_terms: np.ndarray) -> np.ndarray:
-        width = all_terms.shape[2]
-        weighted = self._inverses @ all_terms
-        return all_terms.reshape(-1, width).T @ weighted.reshape(-1, width)
+    def information(self) -> np.ndarray:
+        width = self._terms.shape[2]
+        weighted = self._inverses @ self._terms
+        return self._terms.reshape(-1, width).T @ weighted.reshape(-1, width)
 
 
 class _OverTerms:
@@ -95,35 +78,36 @@ class _OverTerms:
     With D² = S and L Lᵀ = I + D Zᵀ W Z D, the covariance of a client's weights is D (L Lᵀ)⁻¹ D.
     """
 
-    def __init__(self, terms: np.ndarray, precisions: np.ndarray, variances: np.ndarray) -> None:
-        self._terms = terms
-        self._precisions = precisions
+    def __init__(self, weighted: _Weighted, live: _LiveTerms, variances: np.ndarray) -> None:
+        self._weighted = weighted
+        self._live = live
         self._deviations = np.sqrt(variances)
-        scaled = terms * np.sqrt(precisions)[..., None]
-        self._grams = scaled.transpose(0, 2, 1) @ scaled
-        products = np.outer(self._deviations, self._deviations)
-        factors = np.linalg.cholesky(np.eye(len(variances)) + products * self._grams)
-        self._factors = torch.from_numpy(factors)
+        scaled_grams = np.outer(self._deviations, self._deviations) * weighted.live_grams(live)
+        factors = np.linalg.cholesky(np.eye(len(variances)) + scaled_grams)
+        # PyTorch would copy them for every solve, unless they lie column by column.
+        self._factors = torch.from_numpy(factors).mT.contiguous().mT
 
     def fit(self, targets: np.ndarray) -> np.ndarray:
-        scores = _times(self._terms.transpose(0, 2, 1), self._precisions * targets)
-        scaled = torch.from_numpy(self._deviations * scores)[..., None]
-        solved = torch.cholesky_solve(scaled, self._factors)[..., 0].numpy()
-        return _times(self._terms, self._deviations * solved)
+        terms = self._live.terms
+        scores = _times(terms.transpose(0, 2, 1), self._weighted.precisions * targets)
+        halfway = self._solve(self._deviations[:, None] * scores[..., None])
+        solved = torch.linalg.solve_triangular(self._factors.mT, halfway, upper=True)
+        return _times(terms, self._deviations * solved[..., 0].numpy())
 
-    def information(self, all_terms: np.ndarray) -> np.ndarray:
-        width = all_terms.shape[2]
-        if width == self._terms.shape[2]:
-            total = self._grams.sum(0)
-            with_live = self._grams
-        else:
-            scaled = (all_terms * np.sqrt(self._precisions)[..., None]).reshape(-1, width)
-            total = scaled.T @ scaled
-            with_live = (self._terms * self._precisions[..., None]).transpose(0, 2, 1) @ all_terms
-        right_sides = torch.from_numpy(self._deviations[:, None] * with_live)
-        taken = torch.linalg.solve_triangular(self._factors, right_sides, upper=False)
-        taken_by_all = taken.reshape(-1, width).numpy()
-        return total - taken_by_all.T @ taken_by_all
+    def information(self) -> np.ndarray:
+        total, of_live_terms = self._weighted.products(self._live)
+        taken = self._solve(self._deviations[:, None] * of_live_terms).flatten(0, 1).numpy()
+        return total - taken.T @ taken
+
+    def _solve(self, right_sides: np.ndarray) -> Tensor:
+        """Return L⁻¹ times each client's matrix."""
+        columns = torch.from_numpy(right_sides)
+        return torch.linalg.solve_triangular(self._factors, columns, upper=False)
+
+
+def _grams(terms: np.ndarray, precisions: np.ndarray) -> np.ndarray:
+    scaled = terms * np.sqrt(precisions)[..., None]
+    return scaled.transpose(0, 2, 1) @ scaled
 
 
 def _scaled_inverse(matrices: np.ndarray, scales: np.ndarray) -> np.ndarray:
@@ -139,8 +123,8 @@ def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
 class Smoother:
     """Fits all clients' curves, for fixed precisions of the rows and variances of the weights.
 
-    Only the *live* terms, whose variance is not 0, take any time. An `earlier` smoother of the
-    same batches saves picking them out again.
+    Only the *live* terms, whose variance is not 0, take any time. What still holds of an `earlier`
+    smoother of the same batches is not computed again.
     """
 
     def __init__(
@@ -154,22 +138,26 @@ class Smoother:
         self._batches = batches
         self.precisions = precisions
         self.variances = variances
-        self._live = np.union1d([0], np.flatnonzero(variances))  # so that there is always one
-        self._live_terms: list[np.ndarray]
-        if earlier and np.array_equal(earlier._live, self._live):
-            self._live_terms = earlier._live_terms
-        elif len(self._live) == len(variances):
-            self._live_terms = [batch.terms for batch in batches]
-        else:
-            self._live_terms = [batch.terms.take(self._live, axis=2) for batch in batches]
+        self._places = np.union1d([0], np.flatnonzero(variances))  # so that one term is live
 
-        padded = np.append(precisions, 0)
+        self._live: list[_LiveTerms]
+        if earlier and np.array_equal(earlier._places, self._places):
+            self._live = earlier._live
+        else:
+            self._live = [_LiveTerms(batch, self._places) for batch in batches]
+        self._weighted: list[_Weighted]
+        if earlier and np.array_equal(earlier.precisions, precisions):
+            self._weighted = earlier._weighted
+        else:
+            padded = np.append(precisions, 0)
+            self._weighted = [_Weighted(batch, batch.take(padded)) for batch in batches]
+
         self._posteriors: list[_OverRows | _OverTerms] = []
-        for batch, terms in zip(batches, self._live_terms, strict=True):
-            _, length, width = terms.shape
+        for batch, weighted, live in zip(batches, self._weighted, self._live, strict=True):
+            _, length, width = live.terms.shape
             kind = _OverRows if length < width else _OverTerms
-            of_terms = variances[self._live] * batch.has_own_weights
-            self._posteriors.append(kind(terms, batch.take(padded), of_terms))
+            of_terms = variances[self._places] * batch.has_own_weights
+            self._posteriors.append(kind(weighted, live, of_terms))
 
     def fit(self, targets: np.ndarray) -> np.ndarray:
         """Return Z b for each row."""
@@ -192,10 +180,10 @@ class Smoother:
         """Return b for each client, given the `residuals` t − Z b. It is 0 for one without rows."""
         padded = np.append(self.precisions * residuals, 0)
         weights = np.zeros((client_count, len(self.variances)))
-        for batch, terms in zip(self._batches, self._live_terms, strict=True):
+        for batch, live in zip(self._batches, self._live, strict=True):
             if batch.has_own_weights:
-                scores = _times(terms.transpose(0, 2, 1), batch.take(padded))
-                weights[batch.clients[:, None], self._live] = self.variances[self._live] * scores
+                scores = _times(live.terms.transpose(0, 2, 1), batch.take(padded))
+                weights[batch.clients[:, None], live.places] = self.variances[live.places] * scores
         return weights
 
     def information(self) -> np.ndarray:
@@ -203,7 +191,7 @@ class Smoother:
         width = len(self.variances)
         sums = np.zeros((2, width, width))
         for batch, posterior in zip(self._batches, self._posteriors, strict=True):
-            sums[int(batch.has_own_weights)] += posterior.information(batch.terms)
+            sums[int(batch.has_own_weights)] += posterior.information()
         return sums
 
 
