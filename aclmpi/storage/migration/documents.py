@@ -190,13 +190,15 @@ def _plan_from_4(plan: Document, folder: Neighbours) -> None:
         "finds_crossing": False,
         "least_variance": 0,
     }
+    trees = {"leaves": 31, "leaves_if_wide": 31, "column_share": 0.5, "rate": 0.12}
+    curves = {"leaves": 63, "leaves_if_wide": 63, "leaf_precision": 5.0}
     hurdle = {"per_row": 0.0005, "in_all": -2.0}
     for method in plan["methods"].values():
         if method.get("pooling") == "partial" and "members" not in method:
             method["settings"] = {
                 "members": {"rate": 6e-3, "most_steps": 500, "most_epochs": 3, "checks": 20},
-                "trees": of_both | {"leaves": 31, "column_share": 0.5, "rate": 0.12},
-                "curves": of_both | {"leaves": 63, "column_share": 0.7, "rate": 0.15},
+                "trees": of_both | trees,
+                "curves": of_both | curves,
             }
             method["hurdles"] = {"trees": hurdle, "curves": hurdle}
 

@@ -22,8 +22,9 @@ from aclmpi.methods.partial.trees.forest import (
     join_trees,
     sum_trees,
 )
-from aclmpi.methods.partial.trees.growing import Grower, TreeShape
+from aclmpi.methods.partial.trees.growing import Grower
 from aclmpi.methods.partial.trees.newton import Quadratic, approximate_loss, moved_outputs, widen
+from aclmpi.methods.partial.trees.recipe import Recipe
 from aclmpi.seeding import stream
 from aclmpi.tasks.task import Task
 
@@ -34,8 +35,6 @@ FINAL_REFITS = 4
 # A step's trees find their splits on this share of the training rows, within these bounds.
 BAG_SHARE = 0.5
 BAG_RANGE = (200, 50_000)
-# However wide a table is, a tree may split this share of its columns.
-MIN_COLUMN_SHARE = 0.25
 MIN_DISPERSION = 1e-6
 # However much the effects could fit, this share of the rows counts as left to judge the noise by.
 MIN_FREE_SHARE = 0.05
@@ -43,29 +42,6 @@ MIN_FREE_SHARE = 0.05
 LEAF_SUMS = Label("a tree's sums of residuals and weights in each leaf", Content.MODEL)
 TOTAL_PRECISION = Label("the sum of the rows' weights in the trees' loss", Content.STATISTIC)
 LOSS_TOTALS = Label("the trees' losses on training and on held-out rows", Content.STATISTIC)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """How one member's trees are grown."""
-
-    leaves: int
-    leaf_rows: int  # the fewest in a leaf
-    # A tree may split this share of the columns; in a wide table, about `most_columns`.
-    column_share: float
-    most_columns: int
-    most_trees: int  # of one fold
-    rate: float  # the share of its Newton step that a leaf takes
-    leaf_precision: float  # of the prior about 0 on that step
-    draws_by_precision: bool = True  # whether a bag favours the rows at which the loss curves most
-    finds_crossing: bool = False
-    # A term leaves the clients' curves when its variance falls below this, in units of the noise.
-    least_variance: float = 1e-5
-
-    def tree_shape(self, column_count: int) -> TreeShape:
-        """Return the limits on a tree in a table of so many columns."""
-        share = min(self.column_share, max(self.most_columns / column_count, MIN_COLUMN_SHARE))
-        return TreeShape(leaves=self.leaves, leaf_rows=self.leaf_rows, column_share=share)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,8 +97,7 @@ class Boosting:
         self._task = task
         self._world = world
         self._offsets = offsets
-        shape = recipe.tree_shape(len(rows.bins))
-        self._grower = Grower(rows.bins.numpy(), rows.bin_counts, shape, world)
+        self._grower = Grower(rows.bins.numpy(), rows.bin_counts, recipe.tree_shape, world)
         self._output_count = moved_outputs(task)
         no_trees = idle_trees(0, splits=recipe.leaves - 1, outputs=self._output_count)
         self._trees = no_trees

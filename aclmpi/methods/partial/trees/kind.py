@@ -13,8 +13,9 @@ from aclmpi.engine.scheduling.costs import CostModel, Curve
 from aclmpi.engine.scheduling.probe import Probe
 from aclmpi.engine.scheduling.schedule import Assignment, Choice
 from aclmpi.engine.scheduling.workload import Workload
-from aclmpi.methods.partial.trees.boosting import TREES_A_STEP, Boosting, Recipe
+from aclmpi.methods.partial.trees.boosting import TREES_A_STEP, Boosting
 from aclmpi.methods.partial.trees.forest import LAST_BIN
+from aclmpi.methods.partial.trees.recipe import Recipe
 from aclmpi.methods.partial.trees.rows import (
     TreeInputs,
     arrange_rows,

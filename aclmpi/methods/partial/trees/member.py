@@ -21,9 +21,10 @@ from aclmpi.methods.partial.member import (
     Predictor,
     TrainedMember,
 )
-from aclmpi.methods.partial.trees.boosting import TREES_A_STEP, Recipe
+from aclmpi.methods.partial.trees.boosting import TREES_A_STEP
 from aclmpi.methods.partial.trees.kind import TreeFitting
 from aclmpi.methods.partial.trees.part import ForestPart, average_parts
+from aclmpi.methods.partial.trees.recipe import Recipe
 from aclmpi.methods.partial.trees.rows import choose_inputs
 from aclmpi.methods.partial.trees.work import REFITTED_PREFIX, TUNING_STEPS
 from aclmpi.models.inference import in_batches
@@ -52,13 +53,9 @@ class TreeMember(BlendMember):
         self, request: JobRequest, architectures: Architectures
     ) -> tuple[Job, Architectures]:
         federation = request.federation
-        recipe = replace(self.recipe, **request.settings)
-        if federation.min_count > 1:  # a leaf or a cell of fewer rows would give them away
-            leaf_rows = max(recipe.leaf_rows, federation.min_count)
-            recipe = replace(recipe, leaf_rows=leaf_rows, finds_crossing=False)
-        kind = TreeFitting(
-            inputs=choose_inputs(request.shape, federation, curves=self.curves, seed=request.seed),
-            recipe=recipe,
+        inputs = choose_inputs(request.shape, federation, curves=self.curves, seed=request.seed)
+        recipe = replace(self.recipe, **request.settings).for_table(
+            column_count=inputs.binned_count, min_count=federation.min_count
         )
         most_trees = min(TREES_A_TRAIN_STEP * request.train.steps, recipe.most_trees)
         all_rows_alike = weights_by_size(np.zeros_like(request.shape.groups), federation.sizes)
@@ -68,7 +65,7 @@ class TreeMember(BlendMember):
             weights=vstack([all_rows_alike] * FOLDS, "csr"),
             steps=TUNING_STEPS + ceil_div(most_trees, TREES_A_STEP) + 1,
             lr=recipe.rate,
-            kind=kind,
+            kind=TreeFitting(inputs=inputs, recipe=recipe),
             part_of=request.method,
             held=STRIDED_FOLDS,
             trial=self.trial,
@@ -125,6 +122,7 @@ TREES = TreeMember(
     curves=False,
     recipe=Recipe(
         leaves=8,
+        leaves_if_wide=8,
         leaf_rows=10,
         column_share=0.4,
         most_columns=28,
@@ -137,12 +135,13 @@ TREES_WITH_CURVES = TreeMember(
     curves=True,
     recipe=Recipe(
         leaves=31,
+        leaves_if_wide=16,
         leaf_rows=5,
         column_share=0.7,
-        most_columns=28,
+        most_columns=54,
         most_trees=1200,
         rate=0.15,
-        leaf_precision=5.0,
+        leaf_precision=2.0,
         finds_crossing=True,
     ),
     # It is seldom dropped, and its folds are the longest, so two are begun side by side.

@@ -12,9 +12,10 @@ from aclmpi.distributed.world import World
 from aclmpi.engine.data import ClientData
 from aclmpi.engine.jobs import Job, Output
 from aclmpi.methods.partial.blend import tensors_under
-from aclmpi.methods.partial.trees.boosting import Boosting, Model, Recipe
+from aclmpi.methods.partial.trees.boosting import Boosting, Model
 from aclmpi.methods.partial.trees.effects import Effects
 from aclmpi.methods.partial.trees.forest import Trees, find_knots
+from aclmpi.methods.partial.trees.recipe import Recipe
 from aclmpi.methods.partial.trees.rows import (
     TreeInputs,
     arrange_rows,
