@@ -78,7 +78,9 @@ class CompressedGradients(Combiner[Batch]):
     """Makes each model's gradient its PowerSGD approximation, summed over the team.
 
     A gradient source that forms one model's gradient after another should call `start_sum` for
-    each. A model's two sums then travel during the passes of the next two.
+    each. A model's first sum then travels during the next models' passes, and its second while
+    their factors are formed. No rank waits between two passes: one that has most of a model's batch
+    may have little of the next, and only their total work is even.
     """
 
     def __init__(
@@ -102,9 +104,6 @@ class CompressedGradients(Combiner[Batch]):
         self._second = torch.zeros(models, last.second.stop, device=device)
 
         self._begun = 0  # models whose gradient has come in this step
-        # The models whose first and second sums are under way.
-        self._in_first: slice | None = None
-        self._in_second: slice | None = None
 
     @property
     def nbytes(self) -> int:
@@ -113,16 +112,25 @@ class CompressedGradients(Combiner[Batch]):
 
     def start_sum(self, gradient: Tensor) -> None:
         """Take the next model's gradient, which is complete in the stack."""
-        self._advance(slice(self._begun, self._begun + 1))
+        self._send_first(slice(self._begun, self._begun + 1))
         self._begun += 1
 
     def combine_gradients(self, batch: Batch) -> None:
         self._buffers.note_step(batch.counts, batch.shares)
-        if not self._begun:  # they were formed all at once
-            self._advance(slice(None))
-        self._advance(None)
-        self._advance(None)
+        all_models = slice(None)
+        in_turn = [slice(model, model + 1) for model in range(self._begun)]
         self._begun = 0
+        if not in_turn:  # they were formed all at once
+            self._send_first(all_models)
+        self._team.reducer.finish()
+
+        for segment in self._factored:
+            left = self._left(segment, all_models)
+            left.copy_(_orthonormal(left))
+        for models in in_turn or [all_models]:
+            self._send_second(models)
+        self._team.reducer.finish()
+        self._write_gradients(all_models)
 
     def combine_weights(self, step: int) -> None:
         self._buffers.combine()
@@ -140,17 +148,6 @@ class CompressedGradients(Combiner[Batch]):
             if self._team.world.is_root:
                 self._lost[index] = snapshot["compression/lost"]
 
-    def _advance(self, fresh: slice | None) -> None:
-        """Wait for the sums under way, take each of their models on, and begin on `fresh` ones."""
-        self._team.reducer.finish()
-        if self._in_first is not None:
-            self._send_second(self._in_first)
-        if fresh is not None:
-            self._send_first(fresh)
-        if self._in_second is not None:
-            self._write_gradients(self._in_second)
-        self._in_second, self._in_first = self._in_first, fresh
-
     def _send_first(self, models: slice) -> None:
         """Begin the sum of M Q, and of the parameters that travel whole."""
         gradients, first = self._stack.gradients[models], self._first[models]
@@ -167,7 +164,6 @@ class CompressedGradients(Combiner[Batch]):
         for segment in self._factored:
             left, right = self._left(segment, models), self._right(segment, models)
             matrices = self._matrices(segment, models)
-            left.copy_(_orthonormal(left))
             right.copy_(left @ matrices)
             for matrix, own_left, own_right in zip(matrices, left, right, strict=True):
                 matrix.addmm_(own_left.T, own_right, alpha=-1)
