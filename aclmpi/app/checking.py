@@ -86,6 +86,7 @@ def _remarks(checked: DataCheck, config: Config, *, listed: int) -> list[str]:
         remarks.append(
             f"Of {clients:,} clients, {listed} are listed: those with findings, and the largest."
         )
+    remarks += checked.notes
     if config.data.about_source.dealt:
         remarks.append("Simulated clients differ by design, so they are not searched for mistakes.")
     if config.disclosure:

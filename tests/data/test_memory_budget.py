@@ -114,6 +114,7 @@ def test_a_number_gets_the_same_blend_and_intervals():
     data = {"source": "arrays", "path": "clients"}
     config = {"data": data, "methods": ["auto", "linear"], "train": {"steps": 5}}
     assert_same_in_and_out_of_memory(config)
+    assert "checked only for copies" in str(read_json("spooled/results.json")["notes"])
 
 
 def test_images_are_read_in_pieces_though_one_client_exceeds_the_budget():

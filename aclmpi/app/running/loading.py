@@ -62,8 +62,9 @@ def load_data(
     world = reading_world(config, world)
     clients = load_clients(source, config.seed, world, own=own, backbone=backbone)
     federation = federate(clients, source, config.seed, world, fixed=fixed)
-    federation.findings = check_clients(clients, source, world).findings
-    federation.notes = as_notes(federation.findings) + federation.notes
+    checked = check_clients(clients, source, world)
+    federation.findings = checked.findings
+    federation.notes = [*as_notes(checked.findings), *federation.notes, *checked.notes]
     return LoadedData(federation=federation, backbone=backbone)
 
 

@@ -40,6 +40,7 @@ class DataCheck:
 
     findings: list[Finding]
     overview: Overview
+    notes: Sequence[str] = ()  # on what could not be checked
 
 
 @dataclass(frozen=True, kw_only=True)

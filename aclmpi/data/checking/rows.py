@@ -57,6 +57,7 @@ class CheckedRows:
     contents: list[np.ndarray] = field(default_factory=list)
     identifiers: list[np.ndarray] = field(default_factory=list)
     has_settings: bool = False  # whether it is a table, to which `data.missing` applies
+    notes: Sequence[str] = ()  # on what these leave out
 
 
 # Makes the rows when they are needed, since they take about as much memory as the examples.

@@ -12,7 +12,7 @@ from aclmpi.data.checking.rows import CheckedRows, Column, outcome_columns
 from aclmpi.data.checking.sharing import Sharing
 from aclmpi.data.clients import LoadedClients
 from aclmpi.data.names import natural_order
-from aclmpi.data.spool import SpooledInputs
+from aclmpi.data.spool import Inputs, SpooledInputs
 from aclmpi.distributed.aggregator import Content, Label
 from aclmpi.distributed.world import World
 
@@ -21,6 +21,9 @@ CLASS_NAMES = Label("the classes that a rank's clients have", Content.SCHEMA)
 
 # A longer vector is taken for a signal or a network's features, whose entries mean little alone.
 MAX_INPUTS_AS_COLUMNS = 200
+COLUMNS_NOT_CHECKED = (
+    "The inputs were checked only for copies, since data.memory has no room for their columns."
+)
 
 
 def check_clients(loaded: LoadedClients, config: DataConfig, world: World) -> DataCheck:
@@ -34,7 +37,7 @@ def check_clients(loaded: LoadedClients, config: DataConfig, world: World) -> Da
     else:
         rows = _rows_of_examples(loaded, config, world, with_inputs=not is_simulated)
     checked = check_rows(rows, loaded.names, Sharing(world=world, owners=loaded.owners))
-    return replace(checked, findings=[]) if is_simulated else checked
+    return replace(checked, findings=[] if is_simulated else checked.findings, notes=rows.notes)
 
 
 def _rows_of_examples(
@@ -56,14 +59,18 @@ def _rows_of_examples(
     shape = max(shapes, default=())
     are_columns = len(shapes) == len(shape) == 1 and shape[0] <= MAX_INPUTS_AS_COLUMNS
     may_be_tokens = config.has_text or not config.scale
-    is_spooled = any(isinstance(x, SpooledInputs) for x in inputs)
-    fit_in_memory = not any(world.aggregator.collect(IS_SPOOLED, is_spooled))
-    if are_columns and fit_in_memory and not may_be_tokens and "backbone" not in loaded.reader:
-        joined = np.concatenate([np.zeros((0, *shape)), *inputs])
-        columns = [Column(name=f"input {n}", values=values) for n, values in enumerate(joined.T)]
-        return replace(rows, features=columns)
+    if are_columns and not may_be_tokens and "backbone" not in loaded.reader:
+        is_spooled = any(isinstance(x, SpooledInputs) for x in inputs)
+        if not any(world.aggregator.collect(IS_SPOOLED, is_spooled)):
+            return replace(rows, features=_as_columns(inputs, shape))
+        rows = replace(rows, notes=[COLUMNS_NOT_CHECKED])
     hashes = (hash_bytes(example.tobytes()) for x in inputs for example in x)
     return replace(rows, contents=[np.fromiter(hashes, np.uint64)])
+
+
+def _as_columns(inputs: list[Inputs], shape: tuple[int, ...]) -> list[Column]:
+    joined = np.concatenate([np.zeros((0, *shape)), *inputs])
+    return [Column(name=f"input {n}", values=values) for n, values in enumerate(joined.T)]
 
 
 def _read_outcome(targets: list[np.ndarray], loaded: LoadedClients, world: World) -> list[Column]:
