@@ -18,9 +18,27 @@ def matches(cells: pa.Array, pattern: str) -> np.ndarray:
     return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
 
 
-def any_contains(cells: pa.Array, text: str) -> bool:
-    """Return whether some cell has this text in it."""
-    return bool(pc.match_substring(cells, text).true_count)
+def any_contains(cells: pa.Array, character: str) -> bool:
+    """Return whether some cell has this ASCII character in it."""
+    return bool((_all_bytes(cells) == ord(character)).any())
+
+
+def trim_spaces(cells: pa.Array) -> pa.Array:
+    """Return the cells without spaces at their ends. A column that can have none is not copied."""
+    content = _all_bytes(cells)
+    if content.min(initial=ord("!")) > ord(" ") and content.max(initial=0) <= ord("~"):
+        return cells
+    return pc.utf8_trim_whitespace(cells)
+
+
+def _all_bytes(cells: pa.Array) -> np.ndarray:
+    """Return all cells' UTF-8 in one piece, as Arrow holds it, which is quick to search."""
+    assert cells.type == pa.large_string()
+    if len(cells) == 0:
+        return np.zeros(0, np.uint8)
+    _, offsets, content = cells.buffers()
+    start, end = np.frombuffer(offsets, np.int64)[[cells.offset, cells.offset + len(cells)]]
+    return np.frombuffer(content or b"", np.uint8)[start:end]
 
 
 def is_among(cells: pa.Array, texts: list[str]) -> np.ndarray:

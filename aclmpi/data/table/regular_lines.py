@@ -16,8 +16,8 @@ import pyarrow.csv
 from aclmpi.data.table.rows import ColumnBlock
 
 LINE_END = re.compile(rb"\r\n?|\n")
-# Arrow parses so many bytes at a time, and no line may be longer.
-BLOCK_BYTES = 2**23
+# Arrow parses so many bytes at a time, which stay in the cache. A longer line is irregular.
+BLOCK_BYTES = 2**19
 
 
 def read_regular_lines(

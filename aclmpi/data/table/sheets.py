@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from aclmpi.data.names import column_key, tidy
 from aclmpi.data.table import limits
-from aclmpi.data.table.cells import is_among
+from aclmpi.data.table.cells import is_among, trim_spaces
 from aclmpi.errors import CellError, InputError, suggest
 
 TOTALS_WORDS = ("total", "totals", "grand total", "sum", "mean", "average", "summe", "gesamt")
@@ -149,7 +149,7 @@ def sheet_from_columns(
         if untrimmed is None:
             continue
 
-        cells = pc.utf8_trim_whitespace(untrimmed)
+        cells = trim_spaces(untrimmed)
         # Only a row's first filled cell can mark it as a row of totals.
         is_filled = pc.not_equal(cells, "").to_numpy(zero_copy_only=False)
         begins_here = is_filled & ~has_begun
