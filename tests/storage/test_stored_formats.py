@@ -1,7 +1,8 @@
 """Run folders as each format stored them. Never regenerate them: they stand for users' runs.
 
 A sample is named for the format of its checkpoints. Its run folder has format 1 in the samples 1
-and 2, format 2 in the samples 3, format 3 in the samples 4, and format 4 in the samples 5.
+and 2, format 2 in the samples 3, format 3 in the samples 4, and format 4 in the samples 5, but
+for format-5-crossing, which has format 5.
 """
 
 import hashlib
@@ -23,7 +24,7 @@ from aclmpi.tasks.scores import Scores
 
 TABLE_SAMPLES = ["format-3-classes", "format-3-numbers", "format-3-times"]
 TABLE_SAMPLES += ["format-4-classes", "format-4-partial", "format-4-disclosure"]
-TABLE_SAMPLES += ["format-5-blend", "format-5-hazards"]
+TABLE_SAMPLES += ["format-5-blend", "format-5-hazards", "format-5-crossing"]
 FROZEN_SAMPLES = ["format-3-frozen", "format-4-frozen"]
 
 
