@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from harness import ENVIRONMENT
 from safetensors.torch import save_file
 
@@ -33,7 +34,10 @@ def write_task(folder: Path, config: Config, **settings: object) -> None:
     with prepare_run(config, World(), Console(False)) as setup:
         data = setup.data
         for prefix, part in (("", data.train), ("test_", data.test)):
-            x, shape = data.prepare(part.x).contiguous(), (config.data.clients, -1)
+            x, shape = (
+                data.inputs(part, torch.arange(len(part.y))).contiguous(),
+                (config.data.clients, -1),
+            )
             np.save(folder / f"{prefix}x.npy", x.unflatten(0, shape))
             np.save(folder / f"{prefix}y.npy", part.y.view(shape))
         np.save(folder / "priors.npy", data.task.offsets(data.federation.label_counts))

@@ -72,7 +72,7 @@ def loop(setup: Setup) -> Callable[[], None]:
     ).to(setup.data.device, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), LR, momentum=0.9, fused=True)
     sizes = setup.data.federation.sizes.tolist()
-    images = setup.data.federation.encoding.prepare(setup.data.train.x)
+    images = setup.data.federation.encoding.prepare(torch.from_numpy(setup.data.federation.train.x))
     clients = list(zip(images.split(sizes), setup.data.train.y.split(sizes), strict=True))
 
     def step() -> None:

@@ -64,9 +64,8 @@ def plain_training(config, overrides, steps, label_prior=False):
     """The three models after `steps`, each with its last gradient. Only the batches are ours."""
     with set_up(config, *overrides) as setup:
         train, data, models = setup.config.train, setup.data.federation, []
-        x = (setup.data.train.x - setup.data.train.x.mean(0)) / setup.data.train.x.std(
-            0, correction=0
-        )
+        stored = torch.from_numpy(setup.data.federation.train.x)
+        x = (stored - stored.mean(0)) / stored.std(0, correction=0)
         batches = WeightedBatches(job(steps), [0, 1, 2], Teammate(), setup.data, train, seed=0)
         for k, alpha in enumerate(WEIGHTS):
             model = copy.deepcopy(setup.architectures.templates[0])

@@ -48,7 +48,9 @@ class Serial:
             setup.data.federation.sizes,
             partners,
         )
-        self.x = setup.data.federation.encoding.prepare(setup.data.train.x)
+        self.x = setup.data.federation.encoding.prepare(
+            torch.from_numpy(setup.data.federation.train.x)
+        )
         split = self.sizes.tolist()
         self.data = list(zip(self.x.split(split), setup.data.train.y.split(split), strict=True))
         self.initial = [

@@ -16,7 +16,7 @@ def test_the_default_job_on_two_ranks():
     assert done.stderr == "" and done.stdout.count("Open runs/default/report.html") == 1
     results = read_json("runs/default/results.json")
     methods = results["methods"]
-    assert results["format"] == 4 and {"total", "plan", "train"} <= results["seconds"].keys()
+    assert results["format"] == 5 and {"total", "plan", "train"} <= results["seconds"].keys()
     for name in ("aclmm", "aclc", "auto"):
         assert methods[name]["groups"] == [0] * 4 + [1] * 4 + [2] * 4
         assert methods[name]["accuracy"] == pytest.approx(np.mean(methods[name]["per_client"]))

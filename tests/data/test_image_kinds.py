@@ -1,6 +1,7 @@
 """Split folders, and pixels deeper than a byte."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import imagecodecs
 import numpy as np
@@ -102,10 +103,11 @@ def test_any_depth_keeps_its_contrast_within_and_between_images(write, kind, low
     assert np.corrcoef(loaded().train.x[..., 0].ravel(), dimmed[::2].ravel())[0, 1] > 0.9999
 
 
-def test_more_pixels_than_memory_are_refused_before_any_is_read(monkeypatch):
+def test_more_pixels_than_memory_and_disk_are_refused_before_any_is_read(monkeypatch):
     fill("{site}/{name}", {"": 4})
-    monkeypatch.setattr("aclmpi.memory.free_bytes", lambda: 2**26)
+    monkeypatch.setattr("aclmpi.data.budget.free_bytes", lambda: 2**26)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=2**25))
     with pytest.raises(
-        aclmpi.InputError, match=r"16 images .* 144 MiB .* 64 MiB is free.*data\.image_size"
+        aclmpi.InputError, match=r"16 images .* 48 MiB.* 32 MiB free.*data\.image_size.*TMPDIR"
     ):
         aclmpi.run({"data": DATA | {"image_size": 1024}})

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import torchvision
 from support import blobs, load_federation, save_client, set_up, write_idx
 
@@ -180,7 +181,9 @@ def test_array_shapes(shape, expected):
     x, y = np.random.default_rng(0).random((10, *shape)), np.arange(10) % 2
     save_client("d", "a", (x, y), (x, y))
     with set_up({"data": {"source": "arrays", "path": "d"}}) as setup:
-        batch = setup.data.federation.encoding.prepare(setup.data.train.x)
+        batch = setup.data.federation.encoding.prepare(
+            torch.from_numpy(setup.data.federation.train.x)
+        )
     assert batch.shape[1:] == expected
     assert abs(batch.mean()) < 1e-5 and batch.std(correction=0) == pytest.approx(1, abs=1e-4)
 

@@ -104,10 +104,10 @@ def test_auto_finds_the_groups_that_only_the_text_shows():
 
 def test_token_numbers_are_neither_scaled_nor_clamped():
     with set_up(write_notes(), "data.tokens=3") as setup:
-        x = setup.data.inputs(setup.data.train, torch.arange(len(setup.data.train.x)))
+        x = setup.data.inputs(setup.data.train, torch.arange(len(setup.data.train.y)))
     assert x.shape[1] == 1 + 3
     assert x[:, 1:].max() > 30
-    assert torch.equal(x, setup.data.train.x)
+    assert torch.equal(x, torch.from_numpy(setup.data.federation.train.x))
 
 
 def test_test_rows_have_no_part_in_the_vocabulary():

@@ -134,7 +134,7 @@ class StumpWork:
     def step(self, step):
         train = self.data.train
         kept = torch.from_numpy(self.data.federation.train.folds % FOLDS != step)
-        above = self.data.prepare(train.x)[:, -1] > 0
+        above = self.data.inputs(train, torch.arange(len(train.y)))[:, -1] > 0
         self.leaves[step] = torch.stack([train.y[kept & side].mean() for side in (~above, above)])
 
     def settle(self, done):

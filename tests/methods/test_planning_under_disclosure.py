@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from outcomes import config_for, sites
 from safetensors.numpy import load_file
 from support import blobs, read_json, save_client, set_up
@@ -165,8 +166,8 @@ def test_a_blends_folder_has_no_row_and_no_small_count(task):
     # No edge of a bin is one row's value, as it is without `disclosure`.
     with set_up(config) as setup:
         data = setup.data
-        inputs = data.prepare(data.train.x).numpy()
-        row_counts = {len(frame), len(inputs), len(data.test.x)}
+        inputs = data.inputs(data.train, torch.arange(len(data.train.y))).numpy()
+        row_counts = {len(frame), len(inputs), len(data.test.y)}
     assert not np.isin(blend["bins"][:, 1:], inputs).any()
 
     for path in Path("r").rglob("*.npz"):

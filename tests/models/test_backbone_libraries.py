@@ -17,6 +17,7 @@ from aclmpi.data.features.backbone import load_backbone, reload_backbone
 from aclmpi.data.images.pixels import read_images
 from aclmpi.distributed.world import World
 from aclmpi.models.backbones import repository
+from aclmpi.storage.migration.documents import migrate_document
 
 TEXTS = ["dog", "the old dog bites a man", "man bites"]
 
@@ -77,6 +78,7 @@ def test_a_processors_colours_and_framing_and_the_models_own_pooling(tmp_path, m
 
     # A run that was stored without this setting keeps the features that it was trained on.
     earlier = {key: backbone.stored[key] for key in ("name", "revision", "takes", "size")}
+    migrate_document({"format": 4, "encoding": {"reader": {"backbone": earlier}}}, "run.json", None)
     side = backbone.framing.side
     square = np.array(oblong().resize((side, side)))
     x = torch.tensor(square).permute(2, 0, 1)[None] / 255
