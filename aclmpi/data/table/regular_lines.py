@@ -28,15 +28,17 @@ def read_regular_lines(
     Lines count from 1, and the first must be below the header.
     """
     line_before = next(itertools.islice(LINE_END.finditer(content), first_line - 2, None))
-    # An empty row of our own comes last. It is lost if a quotation mark is never closed.
-    body = b"\n".join(
-        [memoryview(content)[line_before.end() :], separator.encode() * (len(header) - 1)]
-    )
-    if separator == " " or b' "' in body:  # Arrow does not skip the spaces before a field
+    start = line_before.end()
+    if separator == " ":
         return None
+    if b'"' in content:
+        if content.find(b' "', start) >= 0:  # Arrow does not skip the spaces before a field
+            return None
+        # An empty row of our own comes last. It is lost if a quotation mark is never closed.
+        content += b"\n" + separator.encode() * (len(header) - 1)
 
-    columns = _parse_columns(body, separator, width=len(header))
-    if columns is None or len(columns[0]) != _count_lines(body):
+    columns = _parse_columns(memoryview(content)[start:], separator, width=len(header))
+    if columns is None or len(columns[0]) != _count_lines(content, start):
         return None
     longest_cell = max(pc.max(pc.binary_length(column)).as_py() for column in columns)
     if longest_cell > csv.field_size_limit() or len(_find_rows(columns, header)):
@@ -52,7 +54,7 @@ def read_regular_lines(
     return ColumnBlock(columns=columns, lines=first_line + rows)
 
 
-def _parse_columns(body: bytes, separator: str, *, width: int) -> list[pa.ChunkedArray] | None:
+def _parse_columns(body: memoryview, separator: str, *, width: int) -> list[pa.ChunkedArray] | None:
     """Return each column as text, or None if a row has another number of fields."""
     names = [str(place) for place in range(width)]
     try:
@@ -69,11 +71,11 @@ def _parse_columns(body: bytes, separator: str, *, width: int) -> list[pa.Chunke
     return list(table.columns)
 
 
-def _count_lines(body: bytes) -> int:
-    line_ends = body.count(b"\n")
-    if b"\r" in body:
-        line_ends += body.count(b"\r") - body.count(b"\r\n")
-    return line_ends + 1
+def _count_lines(content: bytes, start: int) -> int:
+    line_ends = content.count(b"\n", start)
+    if b"\r" in content:
+        line_ends += content.count(b"\r", start) - content.count(b"\r\n", start)
+    return line_ends if content.endswith((b"\n", b"\r")) else line_ends + 1
 
 
 def _find_rows(columns: list[pa.ChunkedArray], cells: list[str]) -> np.ndarray:
