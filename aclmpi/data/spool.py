@@ -117,9 +117,9 @@ class SpooledInputs:
 Inputs = np.ndarray | SpooledInputs
 
 
-def in_blocks(x: Inputs, values: int = BLOCK_VALUES) -> Iterator[np.ndarray]:
-    """Yield the examples in order, as arrays of about so many values."""
-    rows = max(1, values // max(math.prod(x.shape[1:]), 1))
+def in_blocks(x: Inputs) -> Iterator[np.ndarray]:
+    """Yield the examples in order, as arrays of about `BLOCK_VALUES` values."""
+    rows = max(1, BLOCK_VALUES // max(math.prod(x.shape[1:]), 1))
     for start in range(0, len(x), rows):
         yield np.asarray(x[start : start + rows])
 
