@@ -188,3 +188,7 @@ def write_leaf(folder, source, users, suffix=""):
                 gzip.compress(data) if suffix else data
             )
     return written
+
+
+class Killed(BaseException):
+    """Raised in a run to end it as a kill would: no `except Exception` catches it."""

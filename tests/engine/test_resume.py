@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from filelock import FileLock
 from outcomes import config_for, sites
-from support import largest_difference, read_json, save_config
+from support import Killed, largest_difference, read_json, save_config
 from tables import DATA, patients, save
 
 import aclmpi
@@ -15,10 +15,6 @@ from aclmpi.app.cli import main
 from aclmpi.engine.rounds.work import RoundWork
 from aclmpi.engine.stepwise.work import StepwiseWork
 from aclmpi.methods.registry import METHODS
-
-
-class Killed(BaseException):
-    pass
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge, RidgeCV
-from support import ACLMPI, execute, largest_difference, read_json, save_config
+from support import ACLMPI, Killed, execute, largest_difference, read_json, save_config
 
 import aclmpi
 from aclmpi.app.serving.export.model import export
@@ -26,10 +26,6 @@ from aclmpi.tasks.regression import Regression
 
 UNSCALED = Numbers(mean=0.0, std=1.0, quartiles=[])
 DATA = {"path": "t.csv", "client": "site", "label": "y"}
-
-
-class Killed(BaseException):
-    pass
 
 
 def fit(task, x, y, penalty, subjects=None):

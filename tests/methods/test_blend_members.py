@@ -10,7 +10,7 @@ import pytest
 import torch
 from outcomes import FEATURES, config_for, held_out, sites
 from planted import costs_of
-from support import ACLMPI, execute, largest_difference, read_json, save_config
+from support import ACLMPI, Killed, execute, largest_difference, read_json, save_config
 
 import aclmpi
 from aclmpi.app.cli import main
@@ -25,10 +25,6 @@ from aclmpi.models.personal import Personal
 from aclmpi.planning.plan import weights_by_size
 
 BRIEF = {"steps": 2, "checkpoint_seconds": 0}
-
-
-class Killed(BaseException):
-    pass
 
 
 def kill_linear_member(config, step):

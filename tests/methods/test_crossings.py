@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from outcomes import held_out
-from support import ACLMPI, execute, largest_difference, save_config, stored_models
+from support import ACLMPI, Killed, execute, largest_difference, save_config, stored_models
 
 import aclmpi
 from aclmpi.app.cli import main
@@ -106,10 +106,6 @@ def test_two_ranks_that_keep_their_rows_find_the_same(whole):
     run, config = whole
     execute(ACLMPI, "run", save_config(config), "train.placement=fixed", "--out", "r", ranks=2)
     assert largest_difference(run, "r") < 1e-3
-
-
-class Killed(BaseException):
-    pass
 
 
 def test_a_killed_run_keeps_its_crossing(whole, monkeypatch):

@@ -10,7 +10,7 @@ import torch
 from scipy.optimize import minimize
 from scipy.special import expit, softmax, stdtrit
 from scipy.stats import spearmanr
-from support import ACLMPI, execute, read_json, save_client, save_config
+from support import ACLMPI, Killed, execute, read_json, save_client, save_config
 
 import aclmpi
 from aclmpi.app.cli.entry import main
@@ -377,10 +377,6 @@ def test_three_ranks_agree_with_one_under_disclosure():
     assert one["contributions"][0][-2:] == [None, None]
     assert one["contributions"][0][1] is not None
     assert "mixed model's likelihood" in json.dumps(read_json("three/disclosures.json"))
-
-
-class Killed(BaseException):
-    pass
 
 
 def test_a_killed_fit_resumes_bit_for_bit(monkeypatch):

@@ -10,7 +10,16 @@ import numpy as np
 import pytest
 import torch
 from reference_rounds import Serial
-from support import TESTS, execute, read_json, save_config, set_up, stored_models, write_clients
+from support import (
+    TESTS,
+    Killed,
+    execute,
+    read_json,
+    save_config,
+    set_up,
+    stored_models,
+    write_clients,
+)
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 import aclmpi
@@ -192,10 +201,6 @@ def test_the_examples_and_bytes_are_those_of_a_count_by_hand(folder):
     assert traffic["fedproto"][1:] == [visits * 4 * (3 * 16 + 3), later_visits * (4 * 3 * 16 + 3)]
     down = visits * model + later_visits * parameters
     assert traffic["scaffold"][1:] == [visits * (model + parameters), down]
-
-
-class Killed(BaseException):
-    pass
 
 
 @pytest.fixture(scope="module")

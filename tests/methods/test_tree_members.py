@@ -10,7 +10,15 @@ import pytest
 import torch
 from outcomes import held_out
 from planted import costs_of
-from support import ACLMPI, execute, largest_difference, read_json, save_config, stored_models
+from support import (
+    ACLMPI,
+    Killed,
+    execute,
+    largest_difference,
+    read_json,
+    save_config,
+    stored_models,
+)
 
 import aclmpi
 from aclmpi.app.cli import main
@@ -80,10 +88,6 @@ def test_two_ranks_grow_the_same_trees_as_one(whole, placement):
         for one, other in zip(tensors_named(run, name), tensors_named("r", name), strict=True):
             assert len(one) > 50 and one.equal(other)
     assert largest_difference(run, "r") < 1e-3
-
-
-class Killed(BaseException):
-    pass
 
 
 def test_killed_trees_go_on_to_the_same_blend(whole, monkeypatch):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from outcomes import FEATURES, config_for, sites
-from support import read_json
+from support import Killed, read_json
 from tables import DATA, patients, save
 
 import aclmpi
@@ -39,9 +39,6 @@ def test_a_later_feature_can_neither_send_while_loading_nor_find_the_examples(ar
 
 @pytest.mark.parametrize("unit", ["example", "client"])
 def test_a_run_that_is_killed_again_and_again_stays_within_its_budget(arrays, monkeypatch, unit):
-    class Killed(BaseException):
-        pass
-
     def counting(sums, deviations):
         seen.append(sums)
         if len(seen) in (1, 8, 12):  # while counting, and twice in training
